@@ -1,0 +1,2 @@
+from primitive_cache.policies.lru import LeastRecentlyUsed
+class Adaptive(LeastRecentlyUsed): pass

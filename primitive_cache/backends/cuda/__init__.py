@@ -1,0 +1,1 @@
+"""NVRTC kernels and cuBLAS on CuPy arrays."""

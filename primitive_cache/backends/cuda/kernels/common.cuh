@@ -1,0 +1,113 @@
+// Precedes every kernel. The plan defines:
+//   HALF    1 for float16 storage, 0 for float32; arithmetic is float32 either way
+//   WIDE    1 where an index can pass 2^31
+//   WORDS   the number of 64-bit words in the one argument: pointers first, then sizes
+//   BLOCK   threads per block
+// No CUDA header is included, so NVRTC alone can compile it.
+
+#if WIDE
+typedef long long Index;
+#else
+typedef int Index;
+#endif
+
+struct Words {
+  long long at[WORDS];
+};
+
+#define KERNEL extern "C" __global__ __launch_bounds__(BLOCK) void run(const Words words)
+#define INLINE __device__ __forceinline__
+#define MINUS_INFINITY __int_as_float(0xff800000)
+
+#if HALF
+typedef unsigned short Item;
+INLINE float widen(Item bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+INLINE Item narrow(float value) {
+  Item bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#else
+typedef float Item;
+INLINE float widen(Item value) { return value; }
+INLINE Item narrow(float value) { return value; }
+#endif
+
+// A thread moves 16 bytes at a time.
+constexpr int LANES = 16 / sizeof(Item);
+
+struct alignas(16) Packet {
+  Item item[LANES];
+};
+
+struct Values {
+  float at[LANES];
+};
+
+#define EACH_LANE(lane) _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
+
+// Pointers are no part of a cache key, so alignment is found out here.
+INLINE bool is_whole(const Item* first, Index left) {
+  return left >= LANES && (reinterpret_cast<unsigned long long>(first) & 15) == 0;
+}
+
+// Read neighbours, of which `left` exist. The other lanes get `filler`.
+INLINE Values load(const Item* first, Index left, float filler = 0.0f) {
+  Values values;
+  if (is_whole(first, left)) {
+    const Packet packet = *reinterpret_cast<const Packet*>(first);
+    EACH_LANE(lane) values.at[lane] = widen(packet.item[lane]);
+  } else {
+    EACH_LANE(lane) values.at[lane] = lane < left ? widen(first[lane]) : filler;
+  }
+  return values;
+}
+
+INLINE void store(Item* first, Index left, const Values& values) {
+  if (is_whole(first, left)) {
+    Packet packet;
+    EACH_LANE(lane) packet.item[lane] = narrow(values.at[lane]);
+    *reinterpret_cast<Packet*>(first) = packet;
+  } else {
+    EACH_LANE(lane) if (lane < left) first[lane] = narrow(values.at[lane]);
+  }
+}
+
+INLINE Item* pointer(const Words& words, int index) {
+  return reinterpret_cast<Item*>(words.at[index]);
+}
+
+INLINE float real(const Words& words, int index) { return __int_as_float((int)words.at[index]); }
+
+INLINE Index thread_number() { return (Index)blockIdx.x * BLOCK + (Index)threadIdx.x; }
+
+// Remove and return the innermost coordinate of a flat index.
+INLINE Index peel(Index& flat, Index size) {
+  const Index outer = flat / size, coordinate = flat - outer * size;
+  flat = outer;
+  return coordinate;
+}
+
+// Unlike fmaxf and fminf, these keep a NaN.
+INLINE float maximum(float a, float b) { return a > b || a != a ? a : b; }
+INLINE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+
+// Activations, under the names that descriptors use.
+#define ACTIVATION(name) INLINE float act_##name(float x, float alpha, float beta)
+ACTIVATION(none) { return x; }
+ACTIVATION(relu) { return maximum(x, 0.0f); }
+ACTIVATION(leaky_relu) { return x > 0.0f ? x : alpha * x; }
+ACTIVATION(elu) { return x > 0.0f ? x : alpha * expm1f(x); }
+ACTIVATION(gelu) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
+ACTIVATION(gelu_tanh) {
+  return 0.5f * x * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+}
+ACTIVATION(sigmoid) { return 1.0f / (1.0f + __expf(-x)); }
+ACTIVATION(silu) { return x / (1.0f + __expf(-x)); }
+ACTIVATION(tanh) { return tanhf(x); }
+ACTIVATION(hardswish) { return x * minimum(maximum(x * (1.0f / 6) + 0.5f, 0.0f), 1.0f); }
+ACTIVATION(clamp) { return minimum(maximum(x, alpha), beta); }

@@ -1,0 +1,69 @@
+"""Compiled modules and device memory. Plans that need the same one share it, and own it together.
+
+CuPy's `RawKernel` and memory pool would keep both for good, so that eviction freed nothing.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from primitive_cache import accounting
+
+_PER_THREAD_STREAM = 2  # This one handle stands for a different stream on every thread.
+_SMALLEST_WORKSPACE = 1 << 20
+
+
+def cupy() -> Any:
+    """Return CuPy, which whoever made the arrays has imported."""
+    return sys.modules["cupy"]
+
+
+class Module:
+    """One specialization of a kernel, loaded on the current device."""
+
+    def __init__(self, source: str) -> None:
+        cuda = cupy().cuda
+        code, _ = cuda.compiler.compile_using_nvrtc(source, ("--std=c++17",), cache_in_memory=True)
+        module = cuda.Module()
+        module.load(code)
+        self._device = cuda.Device()
+        self.function = module.get_function("run")  # It holds the only reference to the module.
+        self.charge = accounting.Charge(accounting.DEVICE, len(code))
+
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "function") and not _exiting():
+            with self._device:
+                del self.function
+
+
+class Workspace:
+    """Scratch memory for one stream. The lock keeps one call's launches together."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.memory = cupy().cuda.Memory(nbytes)
+        self.lock = threading.RLock()
+        self._charge = accounting.Charge(accounting.DEVICE, nbytes)
+
+
+_modules: weakref.WeakValueDictionary[tuple[int, str], Module] = weakref.WeakValueDictionary()
+_workspaces: weakref.WeakValueDictionary[object, Workspace] = weakref.WeakValueDictionary()
+
+
+def module(source: str) -> Module:
+    key = cupy().cuda.Device().id, source
+    return _modules.get(key) or _modules.setdefault(key, Module(source))
+
+
+def stream_key(stream: Any) -> tuple[int, int]:
+    return stream.ptr, threading.get_ident() if stream.ptr == _PER_THREAD_STREAM else 0
+
+
+def workspace(stream: Any, nbytes: int) -> Workspace:
+    """Sizes round up to a power of two, so all of a stream's are under twice its largest."""
+    nbytes = max(1 << (nbytes - 1).bit_length(), _SMALLEST_WORKSPACE)
+    key = cupy().cuda.Device().id, stream_key(stream), nbytes
+    return _workspaces.get(key) or _workspaces.setdefault(key, Workspace(nbytes))

@@ -1,0 +1,41 @@
+"""What a CUDA plan consists of. This is plain data: making it needs neither CuPy nor a GPU."""
+
+from __future__ import annotations
+
+import functools
+from importlib import resources
+from typing import NamedTuple
+
+from primitive_cache.tensors import Tensor
+
+
+class Launch(NamedTuple):
+    """A kernel whose one argument holds the addresses of `tensors`, then `words`."""
+
+    kernel: str
+    defines: tuple[tuple[str, object], ...]
+    blocks: int
+    block: int
+    tensors: tuple[Tensor | None, ...]
+    words: tuple[int, ...]
+
+    @property
+    def source(self) -> str:
+        defines = "".join(f"#define {name} {value}\n" for name, value in self.defines)
+        return defines + _text("common.cuh") + _text(f"{self.kernel}.cu")
+
+
+class Gemm(NamedTuple):
+    """`dst = left @ right` for stacks of matrices, of rank 3.
+
+    `dst` has stride 1 on its last axis, and the others on one of their last two.
+    """
+
+    dst: Tensor
+    left: Tensor
+    right: Tensor
+
+
+@functools.cache
+def _text(name: str) -> str:
+    return resources.files(__package__).joinpath("kernels", name).read_text(encoding="utf-8")

@@ -1,0 +1,1 @@
+"""oneDNN on NumPy arrays, through ctypes."""

@@ -1,0 +1,2 @@
+def of_plan(choices, steps, sweeps):
+    return 1

@@ -1,0 +1,195 @@
+"""Run compiled primitives on arrays, from any number of threads."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from ctypes import Structure, c_int, c_size_t, c_void_p
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primitive_cache import accounting
+from primitive_cache.backends import Packing
+from primitive_cache.backends.onednn.constants import Setting
+from primitive_cache.backends.onednn.library import Handle, Library, check
+from primitive_cache.backends.onednn.objects import Layout
+from primitive_cache.backends.staging import ALIGNMENT
+from primitive_cache.tensors import Tensor, numpy_dtype
+
+_ALIGNED_FROM = 16 << 10  # A smaller output gains less from alignment than aligning it costs.
+_SCRATCH_KEPT = 16 << 20  # A thread keeps at most this much between calls.
+_FRAMES_KEPT = max(4, os.cpu_count() or 1)
+
+# `array.ctypes.data` takes longer than a small kernel. The data pointer is the first field after
+# the object header, which `PyArray_DATA` compiles into every C extension, so it cannot move.
+_DATA = object.__basicsize__
+_word_at = c_size_t.from_address
+
+
+def address(array: NDArray[Any]) -> int:
+    return _word_at(id(array) + _DATA).value
+
+
+def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -address(block) % ALIGNMENT
+    return block[start : start + nbytes]
+
+
+class Buffer(NamedTuple):
+    """Data in some layout, `offset` bytes into a slot."""
+
+    layout: Layout
+    slot: int
+    offset: int = 0
+
+
+class Step(NamedTuple):
+    """One primitive and its arguments.
+
+    With a `sweep`, it runs once per row, and each row shifts the leading arguments by its bytes.
+    """
+
+    primitive: Handle
+    arguments: dict[int, Buffer]
+    sweep: Sequence[tuple[int, ...]] | None = None
+
+
+class _Argument(Structure):
+    _fields_ = (("number", c_int), ("memory", c_void_p))
+
+
+class _Frame:
+    """A plan's memory objects. One call uses a frame at a time, since each holds a pointer."""
+
+    __slots__ = ("bindings", "calls")
+
+    def __init__(self, lib: Library, steps: Sequence[Step]) -> None:
+        self.bindings: list[tuple[c_void_p, int, int, Handle]] = []
+        self.calls: list[tuple[c_void_p, int, Any, Any]] = []
+        for step in steps:
+            first = len(self.bindings)
+            arguments = (_Argument * len(step.arguments))()
+            for argument, (number, buffer) in zip(arguments, step.arguments.items(), strict=True):
+                memory = lib.new("memory", "memory_create", buffer.layout, lib.engine, None)
+                argument.number, argument.memory = number, memory._as_parameter_
+                self.bindings.append((memory._as_parameter_, buffer.slot, buffer.offset, memory))
+            sweep = None if step.sweep is None else (self.bindings[first:], step.sweep)
+            self.calls.append((step.primitive._as_parameter_, len(arguments), arguments, sweep))
+
+
+class _Workspace:
+    """A stream and scratch memory, used by one call at a time."""
+
+    __slots__ = ("address", "block", "charge", "handle", "nbytes", "stream")
+
+    def __init__(self, lib: Library, nbytes: int) -> None:
+        self.handle = lib.new("stream", "stream_create", lib.engine, Setting.stream_default_flags)
+        self.stream = self.handle._as_parameter_
+        self.nbytes = nbytes
+        self.block = aligned_bytes(nbytes)
+        self.address = address(self.block)
+        self.charge = accounting.Charge(accounting.SCRATCH, nbytes)
+
+
+class _Workspaces(threading.local):
+    """Each thread's idle workspace. It goes with the thread, or with the last plan."""
+
+    idle: _Workspace | None = None
+
+
+_shared: weakref.WeakValueDictionary[None, _Workspaces] = weakref.WeakValueDictionary()
+
+
+class OneDnnPlan:
+    """The primitives for one descriptor, reorders included."""
+
+    def __init__(
+        self,
+        lib: Library,
+        steps: Sequence[Step],
+        *,
+        dst: Tensor,
+        scratch_bytes: int,
+        constants: bytes,
+        packing: Packing | None,
+        implementation: str,
+        nbytes: int,
+    ) -> None:
+        self.packing = packing
+        self.implementation = implementation
+        self.nbytes = nbytes
+        self.dst = dst
+        self._lib = lib
+        self._steps = steps
+        self._scratch_bytes = scratch_bytes
+        self._constants = np.frombuffer(constants, np.uint8)
+        self._constants_at = address(self._constants)
+        self._dtype = numpy_dtype(dst.dtype)
+        self._shape = dst.shape
+        self._strides = tuple(stride * dst.itemsize for stride in dst.strides)
+        self._is_plain = dst.is_dense()
+        self._dst_bytes = dst.nbytes
+        self._frames: deque[_Frame] = deque(maxlen=_FRAMES_KEPT)
+        self._workspaces = _shared.setdefault(None, _Workspaces())
+        self._bind = lib.quick.dnnl_memory_set_data_handle
+        self._execute = lib.dll.dnnl_primitive_execute
+        self._charge = accounting.Charge(accounting.PRIMITIVES, nbytes)
+
+    def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
+        if out is None:
+            out = self.allocate()
+        addresses = []
+        for array in arrays:  # A comprehension would cost a call on Python 3.11.
+            addresses.append(0 if array is None else _word_at(id(array) + _DATA).value)  # noqa: PERF401
+        self.run(addresses, _word_at(id(out) + _DATA).value)
+        return out
+
+    def allocate(self) -> NDArray[Any]:
+        if self._dst_bytes >= _ALIGNED_FROM:
+            block = np.empty(self._dst_bytes + ALIGNMENT, np.uint8)
+            start = -_word_at(id(block) + _DATA).value % ALIGNMENT
+            return np.ndarray(self._shape, self._dtype, block, start, self._strides)
+        if self._is_plain:
+            return np.empty(self._shape, self._dtype)
+        return np.ndarray(self._shape, self._dtype, None, 0, self._strides)
+
+    def run(self, inputs: Sequence[int], output: int) -> None:
+        """Run on raw addresses. The caller keeps their memory alive."""
+        try:
+            frame = self._frames.pop()
+        except IndexError:
+            with self._lib.gate:
+                self._run(_Frame(self._lib, self._steps), inputs, output)
+        else:
+            self._run(frame, inputs, output)
+
+    def _run(self, frame: _Frame, inputs: Sequence[int], output: int) -> None:
+        # The workspace is taken, not borrowed: a signal handler may run an operator meanwhile.
+        workspaces = self._workspaces
+        space, workspaces.idle = workspaces.idle, None
+        if space is None or space.nbytes < self._scratch_bytes:
+            del space  # Free the old block before the new one is allocated.
+            space = _Workspace(self._lib, self._scratch_bytes)
+        addresses = (*inputs, self._constants_at, space.address, output)
+        bind, execute, stream = self._bind, self._execute, space.stream
+        for memory, slot, offset, _ in frame.bindings:
+            bind(memory, addresses[slot] + offset)
+        for primitive, count, arguments, sweep in frame.calls:
+            if sweep is None:
+                if status := execute(primitive, stream, count, arguments):
+                    check(status, "primitive_execute")
+                continue
+            moving, rows = sweep
+            for row in rows:
+                for (memory, slot, offset, _), shift in zip(moving, row, strict=False):
+                    bind(memory, addresses[slot] + offset + shift)
+                check(execute(primitive, stream, count, arguments), "primitive_execute")
+        if space.nbytes <= _SCRATCH_KEPT:
+            workspaces.idle = space
+        self._frames.append(frame)

@@ -1,0 +1,296 @@
+"""Convolutions, plain and transposed, and their gradients.
+
+Results have the usual (batch, channels, ...) shape, and lie channels-last in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple, Protocol
+
+from primitive_cache.descriptors import (
+    Convolution,
+    Descriptor,
+    Epilogue,
+    Fill,
+    WeightGradient,
+    Window,
+)
+from primitive_cache.ops import arrays, checks, reduction
+from primitive_cache.ops.arrays import Array
+from primitive_cache.ops.dispatch import run
+from primitive_cache.ops.elementwise import read_activation
+from primitive_cache.ops.rules import Output, rule
+from primitive_cache.tensors import Dims, Tensor, channels_last
+
+Ints = int | Sequence[int]
+
+
+class Filter(NamedTuple):
+    """What the weights and options say, whatever the input."""
+
+    window: Window
+    groups: int
+    in_channels: int
+    out_channels: int
+    #: None for a plain convolution.
+    output_padding: Dims | None
+
+
+def read_filter(
+    weight: Dims, spatial: int, stride: Any, padding: Any, dilation: Any, groups: Any, extra: Any
+) -> Filter:
+    """Validate a convolution's options. `extra` is a transposed one's `output_padding`."""
+    if len(weight) != spatial + 2 or 0 in weight:
+        raise ValueError(
+            f"weight must have {spatial + 2} dimensions, none empty, but its shape is {weight}"
+        )
+    kernel = weight[2:]
+    stride = checks.per_axis("stride", stride, spatial, 1)
+    dilation = checks.per_axis("dilation", dilation, spatial, 1)
+    groups = checks.integer("groups", groups, 1)
+    if weight[0] % groups:
+        raise ValueError(f"groups={groups} does not divide the first axis of weight, {weight[0]}")
+    if isinstance(padding, str) and extra is None:
+        if padding not in ("same", "valid"):
+            raise ValueError(f"padding must be integers, 'same' or 'valid', not {padding!r}")
+        if padding == "same" and set(stride) != {1}:
+            raise ValueError(f"padding='same' needs a stride of 1, not {stride}")
+        totals = [d * (k - 1) * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
+        before, after = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
+    else:
+        before = after = checks.per_axis("padding", padding, spatial, 0)
+    window = Window(kernel, stride, dilation, before, after)
+    if extra is None:
+        return Filter(window, groups, weight[1] * groups, weight[0], None)
+    extra = checks.per_axis("output_padding", extra, spatial, 0)
+    if any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation, strict=True)):
+        raise ValueError(f"output_padding={extra} must be smaller than the stride or the dilation")
+    return Filter(window, groups, weight[0], weight[1] * groups, extra)
+
+
+def reaches(window: Window) -> Dims:
+    """Return how far the kernel extends on each axis, its dilation included."""
+    return tuple(d * (k - 1) + 1 for k, d in zip(window.kernel, window.dilation, strict=True))
+
+
+def padded(window: Window, sizes: Dims) -> Dims:
+    return tuple(map(sum, zip(sizes, window.before, window.after, strict=True)))
+
+
+def tighten(window: Window, sizes: Dims, counts: Dims) -> Window:
+    """Return a window that makes exactly `counts` steps, with no needlessly large number in it.
+
+    A stride or dilation that is never applied could overflow a kernel's 32-bit arithmetic.
+    """
+    stride = tuple(s if n > 1 else 1 for s, n in zip(window.stride, counts, strict=True))
+    dilation = tuple(d if k > 1 else 1 for d, k in zip(window.dilation, window.kernel, strict=True))
+    axes = zip(sizes, counts, stride, reaches(window), window.before, strict=True)
+    after = []
+    for axis, (size, count, step, reach, before) in enumerate(axes):
+        needed = (count - 1) * step + reach - size - before
+        after.append(max(needed, 0))
+        if count == 1 and needed < 0:  # The one step leaves input over, and a second must not fit.
+            stride = (*stride[:axis], 1 - needed, *stride[axis + 1 :])
+    return Window(window.kernel, stride, dilation, window.before, tuple(after))
+
+
+def _steps(output: Output, window: Window, src: Dims) -> Dims:
+    """Return a plain convolution's output sizes."""
+    sizes, extents = padded(window, src[2:]), reaches(window)
+    output.limit("the input with its padding", prod(src[:2]) * prod(sizes))
+    if any(size < extent for size, extent in zip(sizes, extents, strict=True)):
+        raise ValueError(
+            f"the input with its padding, {sizes}, is smaller than the kernel of weight, {extents}"
+        )
+    return tuple((n - e) // s + 1 for n, e, s in zip(sizes, extents, window.stride, strict=True))
+
+
+def _check_channels(src: Dims, weight: Dims, f: Filter) -> None:
+    if src[1] != f.in_channels:
+        raise ValueError(
+            f"input has {src[1]} channels, but weight of shape {weight} with groups={f.groups} "
+            f"takes {f.in_channels}"
+        )
+
+
+@rule("convolution", "input", "weight", "bias?", "residual?")
+def _convolution(
+    output: Output,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    geometry: tuple[Any, ...],
+    activation: Any = None,
+    packed: bool = False,
+    row_major: bool = False,
+) -> Descriptor:
+    f = read_filter(weight.shape, *geometry)
+    src = checks.batched("input", input, len(f.window.kernel))
+    _check_channels(src.shape, weight.shape, f)
+    checks.shaped("bias", bias, (f.out_channels,))
+    if f.output_padding is None:
+        sizes = _steps(output, f.window, src.shape)
+        window = tighten(f.window, src.shape[2:], sizes)
+    else:
+        axes = src.shape[2:], f.window.stride, reaches(f.window), f.window.before, f.output_padding
+        sizes = tuple((n - 1) * s + r - 2 * p + e for n, s, r, p, e in zip(*axes, strict=True))
+        if min(sizes) < 1:
+            raise ValueError(
+                f"padding={f.window.before} leaves no output: its size would be {sizes}"
+            )
+        output.limit("the result with its padding", prod(padded(f.window, sizes)) * f.out_channels)
+        window = tighten(f.window, sizes, src.shape[2:])
+    missing = src.ndim - input.ndim
+    shape = (src.shape[0], f.out_channels, *sizes)[missing:]
+    order = None if row_major else [axis - missing for axis in channels_last(src.ndim)[missing:]]
+    dst = output(shape, order).insert(0, missing)
+    checks.shaped("residual", residual, shape)
+    function = None if activation is None else read_activation(activation)
+    epilogue = Epilogue(bias, residual and residual.insert(0, missing), function)
+    transposed = f.output_padding is not None
+    return Convolution(dst, src, weight, window, f.groups, epilogue, transposed, packed)
+
+
+def _gradient(
+    output: Output, grad: Tensor, src: Dims, weight: Dims, geometry: Any
+) -> tuple[Window, int]:
+    f = read_filter(weight, *geometry)
+    _check_channels(src, weight, f)
+    sizes = _steps(output, f.window, src)
+    checks.shaped("grad_output", grad, (src[0], f.out_channels, *sizes))
+    return tighten(f.window, src[2:], sizes), f.groups
+
+
+@rule("convolution_backward_data", "grad_output", "weight")
+def _backward_data(
+    output: Output, grad: Tensor, weight: Tensor, geometry: Any, shape: Dims
+) -> Descriptor:
+    window, groups = _gradient(output, grad, shape, weight.shape, geometry)
+    dst = output(shape, channels_last(len(shape)))
+    return Convolution(dst, grad, weight, window, groups, Epilogue(), transposed=True)
+
+
+@rule("convolution_backward_weights", "grad_output", "input")
+def _backward_weights(
+    output: Output, grad: Tensor, src: Tensor, geometry: Any, shape: Dims
+) -> Descriptor:
+    window, groups = _gradient(output, grad, src.shape, shape, geometry)
+    dst = output(shape)
+    return WeightGradient(dst, src, grad, window, groups) if src.size else Fill(dst, 0.0)
+
+
+class _Conv(Protocol):
+    def __call__(
+        self,
+        input: Array,
+        weight: Array,
+        bias: Array = None,
+        stride: Ints = 1,
+        padding: Ints | str = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        *,
+        out: Array = None,
+    ) -> Array: ...
+
+
+class _ConvTranspose(Protocol):
+    def __call__(
+        self,
+        input: Array,
+        weight: Array,
+        bias: Array = None,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        dilation: Ints = 1,
+        *,
+        out: Array = None,
+    ) -> Array: ...
+
+
+def _conv(spatial: int) -> _Conv:
+    def conv(
+        input: Array,
+        weight: Array,
+        bias: Array = None,
+        stride: Ints = 1,
+        padding: Ints | str = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        *,
+        out: Array = None,
+    ) -> Array:
+        """Convolve (batch, in, ...) with `weight` (out, in / groups, ...), as PyTorch does."""
+        geometry = spatial, stride, padding, dilation, groups, None
+        return run("convolution", (geometry,), (input, weight, bias, None), out)
+
+    conv.__name__ = conv.__qualname__ = f"conv{spatial}d"
+    return conv
+
+
+def _conv_transpose(spatial: int) -> _ConvTranspose:
+    def conv(
+        input: Array,
+        weight: Array,
+        bias: Array = None,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        dilation: Ints = 1,
+        *,
+        out: Array = None,
+    ) -> Array:
+        """Transposed convolution with `weight` (in, out / groups, ...), as PyTorch does it."""
+        geometry = spatial, stride, padding, dilation, groups, output_padding or 0
+        return run("convolution", (geometry,), (input, weight, bias, None), out)
+
+    conv.__name__ = conv.__qualname__ = f"conv_transpose{spatial}d"
+    return conv
+
+
+conv1d, conv2d, conv3d = _conv(1), _conv(2), _conv(3)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose, (1, 2, 3))
+
+
+def conv_backward(
+    grad_output: Array,
+    input: Array,
+    weight: Array,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    output_mask: Sequence[bool] = (True, True, True),
+) -> tuple[Array, Array, Array]:
+    """Return the gradients of `conv1d`, `conv2d` or `conv3d` for its input, weight and bias.
+
+    Those that `output_mask` turns off are not computed, and are None.
+    """
+    grad = arrays.adopt("grad_output", grad_output)
+    input, weight = arrays.adopt("input", input), arrays.adopt("weight", weight)
+    wanted = checks.mask(output_mask)
+    if weight.ndim not in (3, 4, 5):
+        raise ValueError(f"weight must have 3 to 5 dimensions, but its shape is {weight.shape}")
+    for name, array in (("input", input), ("grad_output", grad)):
+        if array.ndim != weight.ndim or 0 in array.shape[1:]:
+            raise ValueError(
+                f"{name} must have {weight.ndim} dimensions like weight, and only its batch may be "
+                f"empty, but its shape is {array.shape}"
+            )
+    geometry = weight.ndim - 2, stride, padding, dilation, groups, None
+    return (
+        run("convolution_backward_data", (geometry, input.shape), (grad, weight))
+        if wanted[0]
+        else None,
+        run("convolution_backward_weights", (geometry, weight.shape), (grad, input))
+        if wanted[1]
+        else None,
+        reduction.sum(grad, (0, *range(2, grad.ndim))) if wanted[2] else None,
+    )

@@ -1,0 +1,153 @@
+"""Activations and broadcast binary operators."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from primitive_cache.descriptors import Activation, Binary, Descriptor, Unary
+from primitive_cache.ops import arrays, checks
+from primitive_cache.ops.arrays import Array
+from primitive_cache.ops.dispatch import run
+from primitive_cache.ops.rules import Output, rule
+from primitive_cache.tensors import Tensor
+
+# name: its parameters and their defaults
+_ACTIVATIONS: dict[str, dict[str, float]] = {
+    "relu": {},
+    "gelu": {},
+    "gelu_tanh": {},
+    "silu": {},
+    "sigmoid": {},
+    "tanh": {},
+    "hardswish": {},
+    "leaky_relu": {"negative_slope": 0.01},
+    "elu": {"alpha": 1.0},
+    "clamp": {"min": -math.inf, "max": math.inf},
+}
+
+
+def read_activation(spec: Any) -> Activation:
+    """Read a name, or a tuple of a name and its parameters."""
+    name, *given = spec if isinstance(spec, tuple) and spec else (spec,)
+    if not isinstance(name, str) or name not in _ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(_ACTIVATIONS)}, not {spec!r}")
+    defaults = _ACTIVATIONS[name]
+    if len(given) > len(defaults):
+        raise ValueError(f"activation {name!r} takes {len(defaults)} parameters, not {len(given)}")
+    values = list(defaults.values())
+    for index, (parameter, value) in enumerate(zip(defaults, given, strict=False)):
+        if value is not None:
+            values[index] = checks.number(parameter, value)
+    if name == "clamp":
+        values[0] = min(values)  # As in PyTorch, the upper bound wins.
+    return Activation(name, *values)
+
+
+@rule("unary", "input")
+def _unary(output: Output, src: Tensor, *spec: Any) -> Descriptor:
+    return Unary(output(src.shape, src.order), src, read_activation(spec))
+
+
+@rule("binary", "input", "other")
+def _binary(output: Output, left: Tensor, right: Tensor, kind: str) -> Descriptor:
+    message = f"input of shape {left.shape} and other of shape {right.shape} do not broadcast"
+    shape = checks.broadcast(left.shape, right.shape, message)
+    order = next((t.order for t in (left, right) if t.shape == shape), None)
+    return Binary(output(shape, order), kind, left, right)
+
+
+def relu(input: Array, *, out: Array = None) -> Array:
+    """Return `max(input, 0)`. On the CPU, NaN gives 0."""
+    return run("unary", ("relu",), (input,), out)
+
+
+def leaky_relu(input: Array, negative_slope: float = 0.01, *, out: Array = None) -> Array:
+    """Return `input` where it is positive, and `negative_slope * input` elsewhere."""
+    return run("unary", ("leaky_relu", negative_slope), (input,), out)
+
+
+def elu(input: Array, alpha: float = 1.0, *, out: Array = None) -> Array:
+    """Return `input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
+    return run("unary", ("elu", alpha), (input,), out)
+
+
+def gelu(input: Array, approximate: str = "none", *, out: Array = None) -> Array:
+    """Return the exact GELU, or with `approximate="tanh"` its approximation."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    return run("unary", ("gelu" if approximate == "none" else "gelu_tanh",), (input,), out)
+
+
+def silu(input: Array, *, out: Array = None) -> Array:
+    """Return `input * sigmoid(input)`."""
+    return run("unary", ("silu",), (input,), out)
+
+
+def hardswish(input: Array, *, out: Array = None) -> Array:
+    """Return `input * clamp(input / 6 + 1 / 2, 0, 1)`."""
+    return run("unary", ("hardswish",), (input,), out)
+
+
+def sigmoid(input: Array, *, out: Array = None) -> Array:
+    """Return `1 / (1 + exp(-input))`."""
+    return run("unary", ("sigmoid",), (input,), out)
+
+
+def tanh(input: Array, *, out: Array = None) -> Array:
+    """Return the hyperbolic tangent."""
+    return run("unary", ("tanh",), (input,), out)
+
+
+def clamp(
+    input: Array, min: float | None = None, max: float | None = None, *, out: Array = None
+) -> Array:
+    """Limit each element to the range from `min` to `max`."""
+    if min is None and max is None:
+        raise ValueError("clamp needs min, max or both")
+    return run("unary", ("clamp", min, max), (input,), out)
+
+
+def _combine(kind: str, left: Array, right: Array, out: Array) -> Array:
+    if isinstance(right, int | float):
+        right = _scalar(right, arrays.adopt("input", left))
+    elif isinstance(left, int | float):
+        left = _scalar(left, arrays.adopt("other", right))
+    return run("binary", (kind,), (left, right), out)
+
+
+def _scalar(value: float, like: Array) -> Array:
+    if arrays.is_cupy(like):
+        with like.device:
+            return arrays.namespace(like).full((), value, like.dtype)
+    return arrays.namespace(like).array(value, like.dtype)
+
+
+def add(input: Array, other: Array, *, out: Array = None) -> Array:
+    """Return `input + other`. They broadcast, and one may be a Python number."""
+    return _combine("add", input, other, out)
+
+
+def sub(input: Array, other: Array, *, out: Array = None) -> Array:
+    """Return `input - other`, with operands as for `add`."""
+    return _combine("sub", input, other, out)
+
+
+def mul(input: Array, other: Array, *, out: Array = None) -> Array:
+    """Return `input * other`, with operands as for `add`."""
+    return _combine("mul", input, other, out)
+
+
+def div(input: Array, other: Array, *, out: Array = None) -> Array:
+    """Return `input / other`, with operands as for `add`."""
+    return _combine("div", input, other, out)
+
+
+def maximum(input: Array, other: Array, *, out: Array = None) -> Array:
+    """Return the larger of each pair of elements, with operands as for `add`."""
+    return _combine("maximum", input, other, out)
+
+
+def minimum(input: Array, other: Array, *, out: Array = None) -> Array:
+    """Return the smaller of each pair of elements, with operands as for `add`."""
+    return _combine("minimum", input, other, out)

@@ -1,0 +1,186 @@
+"""Max, average and adaptive average pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, Protocol
+
+from primitive_cache import taps
+from primitive_cache.descriptors import Blend, Descriptor, Pooling, Window
+from primitive_cache.ops import checks
+from primitive_cache.ops.arrays import Array
+from primitive_cache.ops.convolution import Ints, padded, reaches, tighten
+from primitive_cache.ops.dispatch import run
+from primitive_cache.ops.rules import Output, rule
+from primitive_cache.tensors import Dims, Tensor
+
+
+def resized(output: Output, input: Tensor, sizes: Dims) -> Tensor:
+    """Return the result for new spatial sizes, in the input's layout and with a batch axis."""
+    dst = output(input.shape[: -len(sizes)] + sizes, input.order)
+    return dst.insert(0, len(sizes) + 2 - dst.ndim)
+
+
+def _slide(
+    output: Output, src: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: Any
+) -> tuple[Window, Dims]:
+    """Validate a pooling window, and count its steps."""
+    spatial = src.ndim - 2
+    kernel = checks.per_axis("kernel_size", kernel, spatial, 1)
+    stride = kernel if stride in (None, ()) else checks.per_axis("stride", stride, spatial, 1)
+    padding = checks.per_axis("padding", padding, spatial, 0)
+    if any(p > k // 2 for p, k in zip(padding, kernel, strict=True)):
+        raise ValueError(f"padding={padding} must be at most half of kernel_size={kernel}")
+    window = Window(
+        kernel, stride, checks.per_axis("dilation", dilation, spatial, 1), padding, padding
+    )
+    ceil = checks.flag("ceil_mode", ceil)
+    counts = []
+    for size, reach, step, pad in zip(src.shape[2:], reaches(window), stride, padding, strict=True):
+        count = (size + 2 * pad - reach + (step - 1) * ceil) // step + 1
+        counts.append(
+            count - ((count - 1) * step >= size + pad)
+        )  # No window starts past the input.
+    if min(counts) < 1:
+        raise ValueError(f"kernel_size={kernel} does not fit into input of size {src.shape[2:]}")
+    tight = tighten(window, src.shape[2:], tuple(counts))
+    output.limit(
+        "the input with its padding", prod(src.shape[:2]) * prod(padded(tight, src.shape[2:]))
+    )
+    return tight, tuple(counts)
+
+
+@rule("max_pool", "input")
+def _max_pool(output: Output, input: Tensor, spatial: int, *options: Any) -> Descriptor:
+    src = checks.batched("input", input, spatial)
+    window, counts = _slide(output, src, *options)
+    for size, dilation, before in zip(src.shape[2:], window.dilation, window.before, strict=True):
+        if before and dilation > size:
+            raise ValueError(f"dilation={dilation} can step over all of an input of size {size}")
+    return Pooling(resized(output, input, counts), "max", src, window)
+
+
+@rule("avg_pool", "input")
+def _avg_pool(output: Output, input: Tensor, spatial: int, *options: Any) -> Descriptor:
+    kernel, stride, padding, ceil_mode, count_include_pad, divisor = options
+    src = checks.batched("input", input, spatial)
+    window, counts = _slide(output, src, kernel, stride, padding, 1, ceil_mode)
+    dst = resized(output, input, counts)
+    counts_padding = checks.flag("count_include_pad", count_include_pad) and any(window.before)
+    if divisor is not None and not checks.integer("divisor_override", divisor):
+        raise ValueError("divisor_override must not be 0")
+    overhangs = any(a > b for a, b in zip(window.after, window.before, strict=True))
+    if divisor is None and not (counts_padding and overhangs):
+        return Pooling(dst, "avg" if counts_padding else "avg_inside", src, window)
+
+    def along(axis: int) -> taps.Taps:
+        size, pad = src.shape[axis + 2], window.before[axis]
+
+        def box(index: int) -> tuple[int, int, int]:
+            start = index * window.stride[axis] - pad
+            stop = min(start + window.kernel[axis], size + pad)
+            share = stop - start if divisor is None else 1 if axis else divisor
+            return max(start, 0), min(stop, size), share
+
+        return taps.boxes(counts[axis], box)
+
+    return Blend(dst, src, tuple(map(along, range(spatial))))
+
+
+def adaptive(output: Output, input: Tensor, src: Tensor, counts: Dims) -> Descriptor:
+    dst, sizes = resized(output, input, counts), src.shape[2:]
+    if 0 in counts or not any(size % count for size, count in zip(sizes, counts, strict=True)):
+        kernel = tuple(size // max(count, 1) for size, count in zip(sizes, counts, strict=True))
+        ones, zeros = (1,) * len(sizes), (0,) * len(sizes)
+        return Pooling(dst, "avg_inside", src, Window(kernel, kernel, ones, zeros, zeros))
+    return Blend(dst, src, tuple(map(taps.adaptive, sizes, counts)))
+
+
+@rule("adaptive_avg_pool", "input")
+def _adaptive_avg_pool(output: Output, input: Tensor, spatial: int, wanted: Any) -> Descriptor:
+    src = checks.batched("input", input, spatial)
+    if isinstance(wanted, tuple) and len(wanted) == spatial:
+        wanted = tuple(n if w is None else w for n, w in zip(src.shape[2:], wanted, strict=True))
+    return adaptive(output, input, src, checks.per_axis("output_size", wanted, spatial, 0))
+
+
+class _MaxPool(Protocol):
+    def __call__(
+        self,
+        input: Array,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        *,
+        out: Array = None,
+    ) -> Array: ...
+
+
+class _AvgPool(Protocol):
+    def __call__(
+        self,
+        input: Array,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        out: Array = None,
+    ) -> Array: ...
+
+
+class _AdaptivePool(Protocol):
+    def __call__(
+        self, input: Array, output_size: int | Sequence[int | None], *, out: Array = None
+    ) -> Array: ...
+
+
+def _pools(spatial: int) -> tuple[_MaxPool, _AvgPool, _AdaptivePool]:
+    def max_pool(
+        input: Array,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        *,
+        out: Array = None,
+    ) -> Array:
+        """Return each window's largest value. `stride` defaults to `kernel_size`."""
+        options = spatial, kernel_size, stride, padding, dilation, ceil_mode
+        return run("max_pool", options, (input,), out)
+
+    def avg_pool(
+        input: Array,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        out: Array = None,
+    ) -> Array:
+        """Return each window's mean. `stride` defaults to `kernel_size`."""
+        options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+        return run("avg_pool", (spatial, *options), (input,), out)
+
+    def adaptive_avg_pool(
+        input: Array, output_size: int | Sequence[int | None], *, out: Array = None
+    ) -> Array:
+        """Average over windows that give `output_size`. None keeps an axis as it is."""
+        return run("adaptive_avg_pool", (spatial, output_size), (input,), out)
+
+    for function in (max_pool, avg_pool, adaptive_avg_pool):
+        function.__name__ = function.__qualname__ = f"{function.__name__}{spatial}d"
+    return max_pool, avg_pool, adaptive_avg_pool
+
+
+max_pool1d, avg_pool1d, adaptive_avg_pool1d = _pools(1)
+max_pool2d, avg_pool2d, adaptive_avg_pool2d = _pools(2)
+max_pool3d, avg_pool3d, adaptive_avg_pool3d = _pools(3)

@@ -1,0 +1,71 @@
+import gc
+import os
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import primitive_cache as pc
+from primitive_cache.backends.cuda import builder as cuda
+from primitive_cache.backends.onednn import builder as onednn
+from support import fake_cupy
+from support.devices import Backend
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+# The library's path is the one variable through which a run chooses what it tests.
+for variable in list(os.environ):
+    if variable.upper().startswith(("PRIMITIVE_CACHE_", "MXNET_")) and "LIBDNNL" not in variable:
+        del os.environ[variable]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rounds", type=int, default=30, help="random cases per operator on the CPU")
+
+
+@pytest.fixture(autouse=True)
+def cache():
+    """Give each test an empty default cache."""
+    fresh = pc.PrimitiveCache(size=256, policy="lru")
+    pc.set_default(fresh)
+    yield fresh
+    fresh.clear()
+
+
+@pytest.fixture
+def emulated_cupy(monkeypatch, cache):
+    if not shutil.which("g++"):
+        pytest.skip("building the CUDA kernels for the host needs g++")
+    monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
+    fake_cupy.log.clear()
+    yield fake_cupy
+    cache.clear()
+    gc.collect(1)
+
+
+@pytest.fixture
+def real_cupy():
+    try:
+        cuda.gpus()
+    except NotImplementedError as reason:
+        pytest.skip(f"no GPU: {reason}")
+    return sys.modules["cupy"]
+
+
+@pytest.fixture(
+    params=["cpu", "cpu-bfloat16", "emulated", "emulated-float16", "gpu", "gpu-float16"]
+)
+def backend(request):
+    """Each backend and dtype. "emulated" is the CUDA backend with its kernels built for the host."""
+    name, _, dtype = request.param.partition("-")
+    if name != "cpu":
+        xp = request.getfixturevalue("real_cupy" if name == "gpu" else "emulated_cupy")
+        return Backend(xp, dtype or "float32")
+    if dtype:
+        dtype = pytest.importorskip("ml_dtypes").bfloat16
+        if "bfloat16" not in onednn.dtypes():
+            pytest.skip("this CPU has no bfloat16")
+    return Backend(np, dtype or "float32")
