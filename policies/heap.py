@@ -25,6 +25,9 @@ class Heap(Generic[T]):
     def __len__(self) -> int:
         return len(self._items)
 
+    def __contains__(self, item: T) -> bool:
+        return item in self._tickets
+
     def put(self, item: T, rank: float) -> None:
         self.discard(item)
         ticket = self._tickets[item] = next(self._counter)

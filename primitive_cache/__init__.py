@@ -1,12 +1,13 @@
 """oneDNN and CUDA operators behind one bounded, thread-safe cache.
 
-Only the names in `__all__` are public, with those of `policies`, `metrics` and `torch`.
+Only the names in `__all__` are public, with those of `policies`, `bench`, `observe.metrics` and `torch`.
 """
 
 from primitive_cache.accounting import memory
 from primitive_cache.cache import PrimitiveCache
 from primitive_cache.context import set_default, stats, use
 from primitive_cache.memoize import cached
+from primitive_cache.observe.api import profile, record, warm
 from primitive_cache.ops.convolution import (
     conv1d,
     conv2d,
@@ -109,6 +110,9 @@ __all__ = [
     "minimum",
     "mul",
     "relu",
+    "profile",
+    "record",
+    "warm",
     "reshape",
     "set_default",
     "sigmoid",

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from numbers import Real
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
@@ -111,6 +111,17 @@ class PrimitiveCache:
         if len(pending) >= BATCH or listeners:
             self._after_hit(key)
         return slot[0]
+
+    def _reserve(self, count: int) -> None:
+        self._change(lambda: self._ledger.reserve(count))
+
+    def _touch(self, keys: Iterable[Hashable]) -> None:
+        """Tell the policy that these keys were used, without counting hits."""
+
+        def touch() -> None:
+            self._ledger.policy._on_hits([self._slots[k][1] for k in keys if k in self._slots])
+
+        self._change(touch)
 
     def _after_hit(self, key: Hashable) -> None:
         for listener in tuple(listeners):

@@ -11,9 +11,9 @@ from primitive_cache.policies.marks import mark
 MEMORY_SHARE = 1 / 64
 START, FLOOR, CEILING = 256, 64, 65_536
 
-# Entries must earn their place: at this size and above, growth takes one return per new key.
-# Below it, proportionally fewer.
-_FULL_PRICE_AT = 4096
+# Entries must earn their place: at this size, growth takes one return per new key, and at any
+# other proportionally more or fewer.
+_PAR_SIZE = 1024
 _GHOSTS_PER_ENTRY, _FEWEST_GHOSTS = 8, 8192
 _EPOCH_PER_ENTRY, _SHORTEST_EPOCH = 16, 8192
 _BURST = 32  # Uses fewer than this many insertions apart belong to one request.
@@ -61,7 +61,7 @@ class AutoSize:
             self._comebacks += 1
             self._credit += 1
         else:
-            self._credit -= min(self.size / _FULL_PRICE_AT, 1)
+            self._credit -= self.size / _PAR_SIZE
         self._credit = min(max(self._credit, -4), self.size / 8)
         if full and self._credit > 0:
             self.size = min(self.size + 1, CEILING)

@@ -13,6 +13,9 @@ class Packing(Protocol):
     def name(self) -> str:
         """Equal for layouts that are interchangeable."""
 
+    @property
+    def nbytes(self) -> int: ...
+
     def pack(self, weight: Any) -> Packed:
         """Copy row-major weights into this layout."""
 

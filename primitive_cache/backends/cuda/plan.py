@@ -56,7 +56,10 @@ def _multiplier(step: Gemm) -> Runner:
         by_rows = tensor.strides[2] == 1
         forms.append(_AS_IS if by_rows else _TRANSPOSED)
         places.append(_place(tensor))
-        layouts.append((data_type, tensor.strides[1 if by_rows else 2], tensor.strides[0]))
+        # A matrix of one row or column has any stride there, but cuBLAS checks it all the same.
+        outer, inner = (1, 2) if by_rows else (2, 1)
+        leading = max(tensor.strides[outer], tensor.shape[inner])
+        layouts.append((data_type, leading, tensor.strides[0]))
 
     def multiply(addresses: Sequence[int]) -> None:
         a, b, c = [
@@ -102,6 +105,7 @@ class _Packed:
 class _Packing:
     def __init__(self, weight: Tensor, order: Dims) -> None:
         self.name = repr(order)
+        self.nbytes = weight.nbytes
         self._src = weight._replace(slot=0)
         self._dst = weight._replace(slot=OUTPUT).like(weight.shape, order)
 

@@ -46,7 +46,19 @@ def best(choosers: Iterable[Chooser]) -> Choice:
     return slow
 
 
-def _geometry(window: Window) -> tuple[Dims, ...]:
+def _sound(choice: Choice, weight: Tensor, window: Window) -> Choice:
+    """Pass over the 1x1 kernels where they give wrong results or write out of bounds.
+
+    On channels-last data they do so when the channels do not fill whole vectors, in 3.13 as in
+    3.2: in the weight gradient of a strided convolution, and in bfloat16.
+    """
+    if any(n % 16 for n in weight.shape[:2]) and (max(window.stride) > 1 or weight.itemsize == 2):
+        while choice.implementation.startswith("jit") and "1x1" in choice.implementation:
+            choice.skip()
+    return choice
+
+
+def geometry(window: Window) -> tuple[Dims, ...]:
     return window.stride, tuple(d - 1 for d in window.dilation), window.before, window.after
 
 
@@ -89,13 +101,13 @@ def convolution(p: Program, d: Convolution) -> None:
                 Prop.forward_inference,
                 Alg.convolution_direct,
                 *(layout(d.src), p.any_layout(weight), p.layout(bias), layout(d.dst)),
-                *_geometry(d.window),
+                *geometry(d.window),
                 post_ops=_fused(p, d.epilogue, residual),
             )
             # Row-major maps reorder much faster to the blocked layouts of the older kernels.
             while layout is free and d.dst.dtype == "float32" and "brg" in choice.implementation:
                 choice.skip()
-            return choice
+            return _sound(choice, d.weight, d.window)
 
         return choose
 
@@ -133,8 +145,9 @@ def _transposed(p: Program, d: Convolution) -> None:
         p.copy(p.constant(0, dst.dtype).broadcast(dst.shape), dst)
 
     def chooser(layout: Callable[[Tensor], Layout | None]) -> Chooser:
-        args = layout(reached), p.any_layout(weight), layout(d.src), *_geometry(d.window), None
-        return lambda: Choice(p.lib, "convolution_backward_data", Alg.convolution_direct, *args)
+        args = layout(reached), p.any_layout(weight), layout(d.src), *geometry(d.window), None
+        kind = "convolution_backward_data", Alg.convolution_direct
+        return lambda: _sound(Choice(p.lib, *kind, *args), d.weight, d.window)
 
     if reached.size:
         choice = best(map(chooser, _layouts(p, dst.ndim)))
@@ -158,11 +171,10 @@ def weight_gradient(p: Program, d: WeightGradient) -> None:
             p.any_layout(weight),
             None,
             layout(d.grad_output),
-            *_geometry(d.window),
+            *geometry(d.window),
         )
-        return lambda: Choice(
-            p.lib, "convolution_backward_weights", Alg.convolution_direct, *args, None
-        )
+        kind = "convolution_backward_weights", Alg.convolution_direct
+        return lambda: _sound(Choice(p.lib, *kind, *args, None), d.dst, d.window)
 
     choice = best(map(chooser, _layouts(p, d.src.ndim)))
     p.add(choice, {Arg.SRC: d.src, Arg.DIFF_DST: d.grad_output}, {Arg.DIFF_WEIGHTS: weight})

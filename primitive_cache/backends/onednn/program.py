@@ -127,6 +127,7 @@ class _Packed:
 class _Packing:
     def __init__(self, lib: Library, weight: Tensor, layout: Layout) -> None:
         self.name = layout.name
+        self.nbytes = layout.nbytes
         self._lib = lib
         self._weight = weight
         self._layout = layout
@@ -134,7 +135,7 @@ class _Packing:
     def pack(self, weight: NDArray[Any]) -> _Packed:
         """Copy weights with the descriptor's strides. The reorder runs once, so it is not kept."""
         lib = self._lib
-        packed = _Packed(self._layout.nbytes)
+        packed = _Packed(self.nbytes)
         with lib.gate:
             program = Program(lib)
             program.reorder(

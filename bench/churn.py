@@ -1,0 +1,132 @@
+"""Which operators and dimensions keep making new primitives, and what padding would do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from primitive_cache.bench.distances import previous_uses, reuse_distances
+from primitive_cache.bench.problems import Problem, fields
+from primitive_cache.bench.stream import Stream, family
+from primitive_cache.observe import keys
+from primitive_cache.tensors import Dims
+
+ROWS = "rows (batch x length)"
+_AXES = {
+    2: (ROWS, ROWS),
+    3: ("batch", "length", "length"),
+    4: ("batch", "", "height", "width"),
+    5: ("batch", "", "depth", "height", "width"),
+}
+_FIELDS = {"mb": "batch", "id": "depth", "ih": "height", "iw": "width"}
+_DERIVED = ("od", "oh", "ow")
+# Shapes churn if this share of the keys first appears after the stream's first tenth.
+_LATE_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The effect of rounding dimensions up to four sizes per doubling (8, 10, 12, 14, 16, 20...)."""
+
+    dimensions: list[str]
+    distinct: int
+    #: The share of LRU's creation time that goes, at the same capacity.
+    creation_saved: float
+    #: The share by which the kernels' work grows.
+    extra_work: float
+
+
+@dataclass(frozen=True)
+class _Shape:
+    family: str
+    fixed: Hashable
+    axes: tuple[tuple[str, int], ...]
+
+
+def is_churning(stream: Stream) -> bool:
+    firsts = np.flatnonzero(previous_uses(stream.ids) < 0)
+    return len(firsts) >= 32 and bool(np.mean(firsts > len(stream) / 10) >= _LATE_SHARE)
+
+
+def _labelled(shape: Dims) -> list[tuple[str, int]]:
+    labels = _AXES.get(len(shape), ("",) * len(shape))
+    if len(shape) == 4 and 1 in shape[2:]:  # A sequence that passes as an image.
+        labels = ("batch", "", "length", "length")
+    return list(zip(labels, shape, strict=True))
+
+
+def _shape(name: str) -> _Shape | None:
+    if key := keys.decode(name):
+        axes = [axis for operand in key[3:] if operand for axis in _labelled(operand[0])]
+        return _Shape(key[0], key[1], tuple(axes))
+    if (problem := Problem.parse(name)) is None:
+        return None
+    # The implementation and the layouts follow from the shape, so they do not count as fixed.
+    fixed = problem.propagation, problem.auxiliary, problem.attributes
+    if shapes := problem.shapes():
+        axes = [axis for shape in shapes for axis in _labelled(shape)]
+        return _Shape(problem.kind, (fixed, problem.memory), tuple(axes))
+    given = fields(problem.shape)
+    labels = _FIELDS | ({"iw": "length"} if given.get("ih", 1) == 1 else {})
+    labels |= {"mb": ROWS} if problem.kind == "inner_product" else {}
+    axes = [(labels.get(f, ""), value) for f, value in given.items() if f not in _DERIVED]
+    return _Shape(problem.kind, (fixed, tuple(given)), tuple(axes))
+
+
+def _bucket(value: int) -> int:
+    step = 1 << max(value.bit_length() - 3, 0)
+    return value + -value % step
+
+
+def _varies(values: Collection[int]) -> bool:
+    """Tell an input's size from a channel count, of which a model has few, nearly all round."""
+    return len(values) > 24 or sum(value % 8 > 0 for value in values) >= 5
+
+
+def paddings(stream: Stream, capacity: int) -> list[Padding]:
+    """Try each dimension that varies, and all together. The best comes first."""
+    shapes = [_shape(name) for name in stream.names[: stream.key_count]]
+    values = defaultdict(set)
+    for shape in filter(None, shapes):
+        for index, (label, value) in enumerate(shape.axes):
+            values[shape.family, len(shape.axes), index, label].add(value)
+    moving = {axis for axis, seen in values.items() if axis[3] and _varies(seen)}
+    labels = sorted({axis[3] for axis in moving})
+
+    def creation(ids: np.typing.NDArray[np.signedinteger]) -> float:
+        return float(stream.costs[reuse_distances(ids) >= max(capacity, 1)].sum())
+
+    before = creation(stream.ids)
+    work = np.bincount(stream.ids) if stream.kernels is None or not stream.kernels.any() else stream.kernels
+    results = []
+    for chosen in [[label] for label in labels] + [labels] * (len(labels) > 1):
+        merged, growth = np.arange(len(work)), np.ones(len(work))
+        numbers: dict[Hashable, int] = {}
+        for key, shape in enumerate(shapes):
+            if shape is not None:
+                padded = tuple(
+                    _bucket(value) if label in chosen and (shape.family, len(shape.axes), index, label) in moving else value
+                    for index, (label, value) in enumerate(shape.axes)
+                )
+                merged[key] = numbers.setdefault((shape.family, shape.fixed, padded), key)
+                # One dimension may show in several operands, and still grows the work only once.
+                ratios = {(*old, new) for old, new in zip(shape.axes, padded, strict=True) if old[1]}
+                growth[key] = prod(new / old for _, old, new in ratios)
+        ids = merged[stream.ids]
+        saved = 1 - creation(ids) / before if before else 0.0
+        results.append(Padding(chosen, len(np.unique(ids)), saved, float(np.average(growth, weights=work) - 1)))
+    return sorted(results, key=lambda padding: -padding.creation_saved)
+
+
+def operators(stream: Stream, seconds: np.typing.NDArray[np.float64]) -> dict[str, float]:
+    """Return each operator's share of `seconds`, which has one item per key. The largest is first."""
+    totals: dict[str, float] = defaultdict(float)
+    for name, spent in zip(stream.names, seconds.tolist(), strict=False):
+        if spent and (kind := family(name)[0]):
+            totals[kind] += spent
+    whole = sum(totals.values())
+    return {kind: spent / whole for kind, spent in sorted(totals.items(), key=lambda item: -item[1])}

@@ -1,0 +1,235 @@
+"""A stream of lookups in memory, and how readers build one."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primitive_cache.backends.onednn import footprint
+from primitive_cache.bench.problems import Problem
+from primitive_cache.observe import keys
+from primitive_cache.observe.textfile import InputError
+
+MOST_LOOKUPS = 50_000_000
+# Keys past these limits are still told apart, by a 62-bit hash, but their text is not kept.
+_MOST_NAMES, _MOST_NAME_CHARACTERS = 200_000, 48 << 20
+
+# Typical seconds to create a primitive, by kind, in the bundled streams.
+_USUAL_COSTS = {"convolution": 2e-4, "deconvolution": 2e-4, "inner_product": 3e-4, "matmul": 3e-4}
+_USUAL_COST = 1e-4
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.signedinteger[Any]]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Keys are numbered from 0. `ids`, `costs` and `nbytes` have one item per lookup."""
+
+    name: str
+    ids: Ints
+    costs: Floats
+    nbytes: Ints
+    #: The text of the keys that have the lowest numbers: as a rule, of all.
+    names: list[str]
+    #: Per key, the time in its kernel over the whole stream.
+    kernels: Floats | None = None
+    #: Per lookup, whether the recorded program missed.
+    missed: NDArray[np.bool_] | None = None
+    #: Samples of (lookups so far, resident bytes).
+    rss: list[tuple[int, int]] = field(default_factory=list)
+    #: The log's marker (onednn, dnnl or mkldnn), "primitive-cache", or "" if unknown.
+    source: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def key_count(self) -> int:
+        """One more than the highest key's number."""
+        return int(self.ids.max()) + 1
+
+    @property
+    def distinct(self) -> int:
+        return int(np.count_nonzero(np.bincount(self.ids)))
+
+    def key_name(self, key: int) -> str:
+        return self.names[key] if key < len(self.names) else f"key {key}"
+
+    def head(self, limit: int | None) -> Stream:
+        if limit is None or limit >= len(self):
+            return self
+        ids, kernels = self.ids[:limit], self.kernels
+        count = int(ids.max()) + 1
+        if kernels is not None:
+            kernels = (
+                kernels[:count] * np.bincount(ids) / np.maximum(np.bincount(self.ids)[:count], 1)
+            )
+        return replace(
+            self,
+            ids=ids,
+            costs=self.costs[:limit],
+            nbytes=self.nbytes[:limit],
+            names=self.names[:count],
+            kernels=kernels,
+            missed=None if self.missed is None else self.missed[:limit],
+            rss=[sample for sample in self.rss if sample[0] <= limit],
+        )
+
+    def smoothed(self) -> Stream:
+        """Give each key the median cost of its kind, implementation and propagation.
+
+        A cost is one noisy timing, and a policy that is billed the very timings it saw looks
+        better than it is.
+        """
+        per_key = np.full(self.key_count, np.nan)
+        per_key[self.ids] = self.costs
+        for members in _families(self.names, self.key_count).values():
+            if not np.isnan(per_key[members]).all():
+                per_key[members] = np.nanmedian(per_key[members])
+        return replace(self, costs=per_key[self.ids])
+
+
+def family(name: str) -> tuple[str, str, str]:
+    """Return a key's kind, implementation and propagation, as far as it has them."""
+    if name.startswith("[") and (key := keys.decode(name)):
+        return (
+            key[1][0]
+            if key[0] in ("unary", "binary") and key[1] and isinstance(key[1][0], str)
+            else key[0],
+            "",
+            "",
+        )
+    problem = Problem.parse(name)
+    return ("", "", "") if problem is None else problem[1:4]
+
+
+def _families(names: list[str], count: int) -> dict[tuple[str, str, str], Ints]:
+    members = defaultdict(list)
+    for key, name in enumerate(names[:count]):
+        members[family(name)].append(key)
+    groups: dict[tuple[str, str, str], Ints] = {f: np.array(group) for f, group in members.items()}
+    if count > len(names):
+        groups["", "unnamed", ""] = np.arange(len(names), count)
+    return groups
+
+
+class Collector:
+    """Gathers a stream in compact columns. A negative cost or size stands for an unknown one."""
+
+    def __init__(self, name: str, limit: int | None, warnings: list[str]) -> None:
+        self.name = name
+        self.warnings = warnings
+        self.source = ""
+        self.numbers: dict[str, int] = {}
+        self.lookups, self.costs, self.nbytes = array("q"), array("d"), array("q")
+        self.runs, self.run_seconds = array("q"), array("d")
+        self.rss: list[tuple[int, int]] = []
+        self._limit = limit
+        self._characters = 0
+
+    def number(self, name: str) -> int:
+        number = self.numbers.get(name)
+        if number is None:
+            if len(self.numbers) >= _MOST_NAMES or self._characters > _MOST_NAME_CHARACTERS:
+                return hash(name) & (2**62 - 1) | 2**62
+            number = self.numbers[name] = len(self.numbers)
+            self._characters += len(name)
+        return number
+
+    def has_enough(self) -> bool:
+        count = len(self.lookups) or len(self.runs)
+        if max(len(self.lookups), len(self.runs)) > MOST_LOOKUPS:
+            raise InputError(f"has more than {MOST_LOOKUPS:,} lookups: read a part with --limit")
+        # A log's first `create` line may come after `exec` lines, if logging began late.
+        return self._limit is not None and count >= self._limit + (0 if self.lookups else 10_000)
+
+    def finish(self, per_lookup: bool = False) -> Stream:
+        """Build the stream. Unless `per_lookup`, only misses have a cost, and a key has their mean."""
+        only_runs = not self.lookups
+        if only_runs and not self.runs:
+            raise InputError(
+                "has no lookups. Record some with `primitive-cache record -o FILE -- COMMAND`, or "
+                "run the program with ONEDNN_VERBOSE=profile_create,profile_exec and save its "
+                "output. A CSV needs a header with a `key` column"
+            )
+        ids, runs, count = self._renumber()
+        ids = runs if only_runs else ids
+        names = list(self.numbers)
+        kernels = np.bincount(runs, np.frombuffer(self.run_seconds), count) if len(runs) else None
+        del runs, self.numbers, self.run_seconds
+        given = np.full(len(ids), -1.0) if only_runs else np.frombuffer(self.costs)
+        given_bytes = np.frombuffer(self.nbytes, np.int64) if self.nbytes else None
+        known = given >= 0
+        if only_runs:
+            self.warnings.append(
+                "the log has only exec lines: each counts as a lookup, and creation costs are "
+                "estimated. ONEDNN_VERBOSE=profile_create,profile_exec logs the real ones"
+            )
+        elif not known.any():
+            self.warnings.append("the stream has no creation times, so costs are estimated")
+
+        costs, sizes = _means(ids, given, count), _means(ids, given_bytes, count)
+        for (kind, implementation, _), members in _families(names, count).items():
+            measured = costs[members][costs[members] >= 0]
+            usual = np.median(measured) if len(measured) else _USUAL_COSTS.get(kind, _USUAL_COST)
+            costs[members[costs[members] < 0]] = usual
+            estimate = (
+                footprint.of_primitive(kind, implementation)
+                if kind or self.source.endswith("dnn")
+                else 0
+            )
+            sizes[members[sizes[members] < 0]] = estimate
+        costs, nbytes = costs[ids], sizes.astype(np.int64)[ids]
+        if per_lookup and given_bytes is not None:
+            np.copyto(costs, given, where=known)
+            np.copyto(nbytes, given_bytes, where=given_bytes >= 0)
+        missed = None if per_lookup or only_runs else known
+        stream = Stream(
+            self.name,
+            ids,
+            costs,
+            nbytes,
+            names,
+            kernels,
+            missed,
+            self.rss,
+            self.source,
+            self.warnings,
+        )
+        return stream.head(self._limit)
+
+    def _renumber(self) -> tuple[Ints, Ints, int]:
+        """Give the keys that have only a hash the next free numbers, in order of appearance."""
+        split, named = len(self.lookups), len(self.numbers)
+        self.lookups += self.runs
+        marks = np.frombuffer(self.lookups, np.int64)
+        del self.lookups, self.runs
+        ids = marks.astype(np.int32)
+        hashed = np.flatnonzero(marks >= named).astype(np.int32)
+        marks = marks[hashed]
+        order = np.argsort(marks, kind="stable").astype(np.int32)
+        marks.sort()
+        starts = np.ones(len(marks), bool)
+        np.not_equal(marks[1:], marks[:-1], out=starts[1:])
+        del marks
+        ranks = np.empty(np.count_nonzero(starts), np.int32)
+        ranks[np.argsort(order[starts])] = np.arange(named, named + len(ranks), dtype=np.int32)
+        ids[hashed[order]] = ranks[np.cumsum(starts, dtype=np.int32) - 1]
+        return ids[:split], ids[split:], named + len(ranks)
+
+
+def _means(ids: Ints, values: NDArray[Any] | None, count: int) -> Floats:
+    """Return each key's mean over its known values, or -1."""
+    means = np.full(count, -1.0)
+    if values is not None:
+        known = values >= 0
+        seen = np.bincount(ids[known], minlength=count)
+        np.divide(np.bincount(ids[known], values[known], count), seen, out=means, where=seen > 0)
+    return means

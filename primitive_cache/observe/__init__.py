@@ -1,0 +1,1 @@
+"""Recording, profiling, warm starts and metrics."""

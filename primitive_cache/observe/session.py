@@ -1,0 +1,72 @@
+"""What the recorder and the profiler share: a file per process, and an end at exit."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+from abc import ABC, abstractmethod
+from multiprocessing import util
+from pathlib import Path
+from typing import Self
+
+from primitive_cache import events
+
+log = logging.getLogger("primitive_cache")
+
+
+class Session(events.Listener, ABC):
+    """Listens inside a `with` block. A forked child goes on only if the path has `{pid}` in it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._template = os.fspath(path)
+        self._folder = Path.cwd()
+
+    @property
+    def path(self) -> Path:
+        return self._folder / Path(self._template.replace("{pid}", str(os.getpid()))).expanduser()
+
+    @abstractmethod
+    def _open(self) -> None: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+    @abstractmethod
+    def _forget(self) -> None:
+        """Drop what a forked child inherited."""
+
+    def __enter__(self) -> Self:
+        self._open()
+        events.listeners.append(self)
+        # multiprocessing's forked workers leave without running `atexit`.
+        util.register_after_fork(
+            self, lambda self: util.Finalize(self, self.__exit__, exitpriority=0)
+        )
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self in events.listeners:
+            events.listeners.remove(self)
+            self._close()
+
+
+def _sessions() -> list[Session]:
+    return [listener for listener in events.listeners if isinstance(listener, Session)]
+
+
+@atexit.register
+def _close_all() -> None:
+    for session in _sessions():
+        session.__exit__()
+
+
+def _after_fork() -> None:
+    for session in _sessions():
+        session._forget()
+        if "{pid}" not in session._template:
+            events.listeners.remove(session)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
