@@ -76,7 +76,7 @@ def _recorded_capacity(stream: Stream, distances: Ints) -> int:
     least = int(distances.max(initial=-1, where=reused & ~stream.missed)) + 1
     # Nested primitives take places that no line shows, so the true figure is a little higher.
     power = 1 << max(least - 1, 0).bit_length()
-    return power if least > 0.8 * power else least
+    return power if least > 0.6 * power else least
 
 
 def _rss(stream: Stream) -> tuple[int, int] | None:

@@ -34,7 +34,7 @@ class Padding:
 
     dimensions: list[str]
     distinct: int
-    #: The share of LRU's creation time that goes, at the same capacity.
+    #: The share of the advised capacity's creation time that goes, if the cache holds them all.
     creation_saved: float
     #: The share by which the kernels' work grows.
     extra_work: float
@@ -97,10 +97,7 @@ def paddings(stream: Stream, capacity: int) -> list[Padding]:
     moving = {axis for axis, seen in values.items() if axis[3] and _varies(seen)}
     labels = sorted({axis[3] for axis in moving})
 
-    def creation(ids: np.typing.NDArray[np.signedinteger]) -> float:
-        return float(stream.costs[reuse_distances(ids) >= max(capacity, 1)].sum())
-
-    before = creation(stream.ids)
+    before = float(stream.costs[reuse_distances(stream.ids) >= capacity].sum())
     work = np.bincount(stream.ids) if stream.kernels is None or not stream.kernels.any() else stream.kernels
     results = []
     for chosen in [[label] for label in labels] + [labels] * (len(labels) > 1):
@@ -116,9 +113,10 @@ def paddings(stream: Stream, capacity: int) -> list[Padding]:
                 # One dimension may show in several operands, and still grows the work only once.
                 ratios = {(*old, new) for old, new in zip(shape.axes, padded, strict=True) if old[1]}
                 growth[key] = prod(new / old for _, old, new in ratios)
-        ids = merged[stream.ids]
-        saved = 1 - creation(ids) / before if before else 0.0
-        results.append(Padding(chosen, len(np.unique(ids)), saved, float(np.average(growth, weights=work) - 1)))
+        firsts = previous_uses(merged[stream.ids]) < 0
+        saved = 1 - float(stream.costs[firsts].sum()) / before if before else 0.0
+        extra = float(np.average(growth, weights=work) - 1)
+        results.append(Padding(chosen, int(firsts.sum()), saved, extra))
     return sorted(results, key=lambda padding: -padding.creation_saved)
 
 

@@ -23,7 +23,7 @@ from primitive_cache.observe.textfile import InputError
 from primitive_cache.policies import registry
 
 # A whole bundled stream holds minutes of kernel time, so live runs take its start by default.
-_LIVE_STREAM, _LIVE_LOOKUPS, _LIVE_SIZE = "llm-decode", 6000, 64
+_LIVE_STREAM, _LIVE_LOOKUPS, _LIVE_SIZE = "vision-detect", 3000, 32
 _LIVE_POLICIES = "evict-one", "clear-all", "lru", "adaptive"
 _SIMULATED_SIZE = 256
 
@@ -106,11 +106,7 @@ def bench(a: Namespace) -> int:
         if a.simulate:
             rows = sweep.run(streams, setups, a.scheduler, bar.update)
         else:
-            rows = []
-            for stream in streams:
-                for setup in setups:
-                    bar.set_description(text.printable(setup.label))
-                    rows.append(live.run(stream, setup, a.device, bar.update))
+            rows = [row for s in streams for row in live.run(s, setups, a.device, bar.update)]
 
     results = [rows[at : at + len(setups)] for at in range(0, len(rows), len(setups))]
     for index, (stream, own) in enumerate(zip(streams, results, strict=True)):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import multiprocessing
 import re
 import signal
+import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
@@ -21,9 +22,12 @@ from primitive_cache.bench.simulator import make_row
 from primitive_cache.bench.stream import Stream, family
 from primitive_cache.cache import PrimitiveCache
 from primitive_cache.descriptors import UnsupportedError
+from primitive_cache.limits import memory_limit
 from primitive_cache.observe.textfile import InputError
 
-_REPORT_EVERY = 100
+_TURN = 250  # Lookups.
+_SETTLE_SECONDS = 0.005  # The previous worker's OpenMP threads spin for a while.
+_MOST_TOGETHER = 10
 Progress = Callable[[int], object]
 
 
@@ -65,6 +69,7 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
 
     cache = PrimitiveCache(**setup.arguments)
     bookkeeping, peak = 0.0, 0
+    progress(0)
     for position in range(len(stream)):
         key, cost, nbytes = stream.ids.item(position), stream.costs.item(position), stream.nbytes.item(position)
         in_factory, start = 0.0, perf_counter()
@@ -81,9 +86,9 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
             del plans[evicted.pop()]
         latency[position] = found - start + perf_counter() - resumed
         peak = max(peak, len(cache))
-        if position % _REPORT_EVERY == _REPORT_EVERY - 1:
-            progress(_REPORT_EVERY)
-    progress(len(stream) % _REPORT_EVERY)
+        if position % _TURN == _TURN - 1:
+            progress(_TURN)
+    progress(len(stream) % _TURN)
 
     uses, unbuilt = np.bincount(stream.ids, minlength=len(stream.names)), Counter[str]()
     for key, reason in reasons.items():
@@ -121,33 +126,76 @@ def peak_rss() -> int:
 
 
 def _work(pipe: Connection, stream: Stream, setup: Setup, device: str) -> None:
+    def take_turns(lookups: int) -> None:
+        pipe.send(lookups)
+        pipe.recv()
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends this.
     try:
-        pipe.send(replay(stream, setup, device, pipe.send))
+        pipe.send(replay(stream, setup, device, take_turns))
     except Exception as error:
-        pipe.send(error)
+        with suppress(OSError):
+            pipe.send(error)
 
 
-def run(stream: Stream, setup: Setup, device: str, progress: Progress) -> Row:
-    """Replay in a fresh process, so that no policy inherits another's heap or peak RSS."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    worker = context.Process(target=_work, args=(theirs, stream, setup, device))
-    worker.start()
-    theirs.close()
-    try:
-        while isinstance(message := ours.recv(), int):
-            progress(message)
-    except EOFError:
-        worker.join()
-        raise InputError(
-            f"{stream.name}: the replay under {setup.label} ended with status {worker.exitcode}. "
-            "Use --simulate, which runs no kernel"
-        ) from None
-    finally:
-        worker.kill()
-        worker.join()
-    if isinstance(message, Exception):
-        raise message
-    assert isinstance(message, Row)
-    return message
+class _Worker:
+    """A replay in a fresh process, so that no policy inherits another's heap or peak RSS."""
+
+    def __init__(self, stream: Stream, setup: Setup, device: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._label = f"{stream.name}: the replay under {setup.label}"
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_work, args=(theirs, stream, setup, device))
+        self._process.start()
+        theirs.close()
+
+    def result(self) -> int | Row:
+        """Wait for the end of a turn. Return the lookups done in it, or else the final row."""
+        try:
+            message: int | Row | Exception = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            raise InputError(
+                f"{self._label} ended with status {self._process.exitcode}. "
+                "Use --simulate, which runs no kernel"
+            ) from None
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    def turn(self) -> int | Row:
+        time.sleep(_SETTLE_SECONDS)
+        with suppress(ConnectionError):
+            self._pipe.send(None)
+        return self.result()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def _run_together(stream: Stream, setups: Sequence[Setup], device: str, progress: Progress) -> list[Row]:
+    with ExitStack() as stack:
+        workers = []
+        for setup in setups:
+            workers.append(worker := _Worker(stream, setup, device))
+            stack.callback(worker.stop)
+        results = [worker.result() for worker in workers]
+        while counts := [result for result in results if isinstance(result, int)]:
+            progress(sum(counts))
+            results = [worker.turn() for worker in workers]
+        return [result for result in results if isinstance(result, Row)]
+
+
+def run(stream: Stream, setups: Sequence[Setup], device: str, progress: Progress) -> list[Row]:
+    """Replay each setup. They take turns, so that a machine's slow spells fall on all alike.
+
+    The first runs alone, and shows how many fit into memory together.
+    """
+    rows = _run_together(stream, setups[:1], device, progress)
+    room = min(psutil.virtual_memory().available, memory_limit()) // (3 * (rows[0].peak_rss_bytes or 1))
+    group = max(min(room, _MOST_TOGETHER), 1)
+    for start in range(1, len(setups), group):
+        rows += _run_together(stream, setups[start : start + group], device, progress)
+    return rows

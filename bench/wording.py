@@ -85,8 +85,8 @@ def _outcomes(a: Advice) -> str:
 
 def _padding(padding: Padding) -> str:
     return (
-        f"{' and '.join(padding.dimensions)} would leave {padding.distinct:,} primitives, save "
-        f"{percent(padding.creation_saved)} of the creation time and add {percent(padding.extra_work)} of work"
+        f"{' and '.join(d.partition(' (')[0] for d in padding.dimensions)} would leave {padding.distinct:,} primitives. Holding those would save "
+        f"{percent(padding.creation_saved)} of the creation time, for {percent(padding.extra_work)} more work"
     )
 
 

@@ -8,14 +8,15 @@ from primitive_cache.policies import Entry
 from primitive_cache.policies.marks import mark
 
 #: Without `max_bytes`, the cache takes at most this share of the memory that the process may use.
-MEMORY_SHARE = 1 / 64
+MEMORY_SHARE = 1 / 32
 START, FLOOR, CEILING = 256, 64, 65_536
 
-# Entries must earn their place: at this size, growth takes one return per new key, and at any
-# other proportionally more or fewer.
-_PAR_SIZE = 1024
+# Entries must earn their place. At this size, growth takes one return per new key, and the price
+# goes with the cube of the size: with ever new shapes, a large cache saves little and pins the heap.
+_PAR_SIZE = 1536
 _GHOSTS_PER_ENTRY, _FEWEST_GHOSTS = 8, 8192
-_EPOCH_PER_ENTRY, _SHORTEST_EPOCH = 16, 8192
+_EPOCH_PER_ENTRY, _SHORTEST_EPOCH = 6, 8192
+_QUIET = 2048  # After this many hits in a row, no more keys are expected.
 _BURST = 32  # Uses fewer than this many insertions apart belong to one request.
 
 
@@ -30,6 +31,7 @@ class AutoSize:
     def __init__(self) -> None:
         self.size = START
         self._clock = 0
+        self._quiet = 0  # Hits since the last miss.
         self._credit = 0.0
         self._ghosts: set[int] = set()
         self._older_ghosts: set[int] = set()
@@ -43,6 +45,7 @@ class AutoSize:
 
     def on_hits(self, entries: list[Entry]) -> None:
         self._lookups += len(entries)
+        self._quiet += len(entries)
         clock, reused = self._clock, self._reused
         deep, settled = clock - self.size // 4, max(clock - _BURST, self._epoch_began)
         for entry in set(entries):
@@ -55,14 +58,17 @@ class AutoSize:
     def on_miss(self, entry: Entry, full: bool) -> None:
         """Note a key that is about to be inserted, and perhaps make room for it."""
         self._clock += 1
+        self._quiet = 0
         self._lookups += 1
         entry._used = self._clock
+        price = (self.size / _PAR_SIZE) ** 3
         if mark(entry) in self._ghosts or mark(entry) in self._older_ghosts:
             self._comebacks += 1
             self._credit += 1
         else:
-            self._credit -= self.size / _PAR_SIZE
-        self._credit = min(max(self._credit, -4), self.size / 8)
+            self._credit -= price
+        # The debt outlasts one request's burst of returns, and no more.
+        self._credit = min(max(self._credit, -_BURST * price), self.size / 8)
         if full and self._credit > 0:
             self.size = min(self.size + 1, CEILING)
 
@@ -77,6 +83,8 @@ class AutoSize:
         """At the end of an epoch, shrink if little was reused. Return the entries to drop."""
         if self._lookups < max(_SHORTEST_EPOCH, _EPOCH_PER_ENTRY * len(entries)):
             return []
+        if self._quiet < _QUIET and self._clock - self._epoch_began < _SHORTEST_EPOCH:
+            return []  # Keys are still arriving, and have not had the time to come back.
         reused = self._reused
         needed = max(FLOOR, 4 * (len(reused) + self._comebacks))
         self._begin_epoch()

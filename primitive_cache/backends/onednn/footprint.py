@@ -1,6 +1,37 @@
-def of_plan(choices, steps, sweeps):
-    return 1
+"""Estimates of what a primitive holds, since oneDNN has no query for it.
+
+Each figure is the growth of RSS per primitive over 300 shapes, in KiB, and is within a third on
+oneDNN 3.2 and 3.13, with AVX2 and AVX-512. A test holds the estimates to RSS.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from primitive_cache.backends.onednn.objects import Choice
+
+# The first row whose two texts are found in the kind and the implementation applies.
+_KIB = (
+    ("", "brg_matmul", 760),
+    ("matmul", "brg", 145),
+    ("matmul", "", 10),
+    ("inner_product", "brg", 86),
+    ("convolution", "strided", 102),
+    ("convolution", "brg", 64),
+    ("convolution", "1x1", 68),
+    ("convolution", "", 52),
+    ("normalization", "", 45),
+    ("eltwise", "", 24),
+    ("", "", 18),
+)
+# The binding's own objects, with oneDNN's memory objects.
+_STEP_BYTES, _SWEEP_ROW_BYTES = 8 << 10, 160
 
 
-def of_primitive(kind, implementation):
-    return 40000
+def of_primitive(kind: str, implementation: str) -> int:
+    return next(kib for k, i, kib in _KIB if k in kind and i in implementation) << 10
+
+
+def of_plan(choices: Iterable[Choice], steps: int, sweep_rows: int) -> int:
+    primitives = sum(of_primitive(choice.kind, choice.implementation) for choice in choices)
+    return primitives + steps * _STEP_BYTES + sweep_rows * _SWEEP_ROW_BYTES
