@@ -92,7 +92,9 @@ def advise(stream: Stream, price: float = DEFAULT_PRICE) -> Advice:
 
     capacity = full = int(np.argmax(curve.seconds <= _FULL_SLACK * curve.seconds[-1]))
     if kernel:
-        capacity = int(np.argmin(curve.seconds / kernel + np.arange(len(curve.seconds)) * price / 25_600))
+        capacity = int(
+            np.argmin(curve.seconds / kernel + np.arange(len(curve.seconds)) * price / 25_600)
+        )
 
     def outcome(size: int) -> Outcome:
         held = distinct if size < 0 else min(size, distinct)
@@ -113,7 +115,10 @@ def advise(stream: Stream, price: float = DEFAULT_PRICE) -> Advice:
     if len(sample) < len(stream):
         warnings.append(f"the policy and padding were tried on the first {SAMPLE:,} lookups only")
     smooth = sample.smoothed() if stream.source else sample
-    lru, adaptive = (simulator.run(smooth, Setup(name, capacity)).creation_seconds for name in ("lru", "adaptive"))
+    lru, adaptive = (
+        simulator.run(smooth, Setup(name, capacity)).creation_seconds
+        for name in ("lru", "adaptive")
+    )
     return Advice(
         stream=stream.name,
         capacity=capacity,

@@ -47,11 +47,32 @@ def _call(problem: Problem) -> tuple[Any, ...]:
     match problem.kind:
         case "convolution":
             s = Sliding.parse(problem.shape)
-            geometry = len(s.src) - 2, s.window.stride, s.window.before, s.window.dilation, s.groups, None
-            return "convolution", (geometry,), _maps(s.src), _maps(s.weight), _array(s.dst[1:2]) if has_bias else None, None
+            geometry = (
+                len(s.src) - 2,
+                s.window.stride,
+                s.window.before,
+                s.window.dilation,
+                s.groups,
+                None,
+            )
+            return (
+                "convolution",
+                (geometry,),
+                _maps(s.src),
+                _maps(s.weight),
+                _array(s.dst[1:2]) if has_bias else None,
+                None,
+            )
         case "inner_product":
             rows, inputs, outputs = given["mb"], given["ic"], given["oc"]
-            return "linear", (), _array((rows, inputs)), _array((outputs, inputs)), _array((outputs,)) if has_bias else None, None
+            return (
+                "linear",
+                (),
+                _array((rows, inputs)),
+                _array((outputs, inputs)),
+                _array((outputs,)) if has_bias else None,
+                None,
+            )
         case "matmul":
             return "matmul", (), _array(shapes[0]), _array(shapes[1])
         case "pooling":
@@ -61,14 +82,23 @@ def _call(problem: Problem) -> tuple[Any, ...]:
                 return "max_pool", (*window, s.window.dilation, False), _maps(s.src)
             return "avg_pool", (*window, False, "include" in options["alg"], None), _maps(s.src)
         case "batch_normalization":
-            shape = given["mb"], given["ic"], given.get("ih", 1), given.get("iw", given.get("ih", 1))
+            shape = (
+                given["mb"],
+                given["ic"],
+                given.get("ih", 1),
+                given.get("iw", given.get("ih", 1)),
+            )
             return "batch_norm", (1e-5,), _maps(shape), *[_array(shape[1:2])] * 4
         case "layer_normalization":
             return "layer_norm", (shapes[0][-1], 1e-5), _array(shapes[0]), None, None
         case "eltwise":
             return "unary", (_ACTIVATIONS[options["alg"]],), _array(shapes[0])
         case "softmax":
-            return "softmax", (int(options["axis"]), "log" in options.get("alg", "")), _array(shapes[0])
+            return (
+                "softmax",
+                (int(options["axis"]), "log" in options.get("alg", "")),
+                _array(shapes[0]),
+            )
         case "sum":
             return "binary", ("add",), _array(shapes[0]), _array(shapes[0])
         case "reorder":

@@ -74,7 +74,9 @@ def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
                 return  # The terminal has sent Ctrl-C to the command as well.
         child.send_signal(number)
 
-    previous = {n: signal.signal(n, forward) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    previous = {
+        n: signal.signal(n, forward) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    }
     try:
         yield
     finally:

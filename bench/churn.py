@@ -98,7 +98,11 @@ def paddings(stream: Stream, capacity: int) -> list[Padding]:
     labels = sorted({axis[3] for axis in moving})
 
     before = float(stream.costs[reuse_distances(stream.ids) >= capacity].sum())
-    work = np.bincount(stream.ids) if stream.kernels is None or not stream.kernels.any() else stream.kernels
+    work = (
+        np.bincount(stream.ids)
+        if stream.kernels is None or not stream.kernels.any()
+        else stream.kernels
+    )
     results = []
     for chosen in [[label] for label in labels] + [labels] * (len(labels) > 1):
         merged, growth = np.arange(len(work)), np.ones(len(work))
@@ -106,12 +110,16 @@ def paddings(stream: Stream, capacity: int) -> list[Padding]:
         for key, shape in enumerate(shapes):
             if shape is not None:
                 padded = tuple(
-                    _bucket(value) if label in chosen and (shape.family, len(shape.axes), index, label) in moving else value
+                    _bucket(value)
+                    if label in chosen and (shape.family, len(shape.axes), index, label) in moving
+                    else value
                     for index, (label, value) in enumerate(shape.axes)
                 )
                 merged[key] = numbers.setdefault((shape.family, shape.fixed, padded), key)
                 # One dimension may show in several operands, and still grows the work only once.
-                ratios = {(*old, new) for old, new in zip(shape.axes, padded, strict=True) if old[1]}
+                ratios = {
+                    (*old, new) for old, new in zip(shape.axes, padded, strict=True) if old[1]
+                }
                 growth[key] = prod(new / old for _, old, new in ratios)
         firsts = previous_uses(merged[stream.ids]) < 0
         saved = 1 - float(stream.costs[firsts].sum()) / before if before else 0.0
@@ -127,4 +135,6 @@ def operators(stream: Stream, seconds: np.typing.NDArray[np.float64]) -> dict[st
         if spent and (kind := family(name)[0]):
             totals[kind] += spent
     whole = sum(totals.values())
-    return {kind: spent / whole for kind, spent in sorted(totals.items(), key=lambda item: -item[1])}
+    return {
+        kind: spent / whole for kind, spent in sorted(totals.items(), key=lambda item: -item[1])
+    }

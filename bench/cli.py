@@ -59,21 +59,47 @@ def _price(value: str) -> float:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="primitive-cache", description="Measure and size caches of oneDNN primitives.", allow_abbrev=False)
+    parser = _Parser(
+        prog="primitive-cache",
+        description="Measure and size caches of oneDNN primitives.",
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=metadata.version("primitive-cache"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[argparse.Namespace], int]) -> Callable[..., object]:
-        sub = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        sub = subparsers.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
         sub.set_defaults(run=run, parser=sub)
         return sub.add_argument
 
-    bench, advise, record, info = map(command, (commands.bench, commands.advise, commands.record, commands.info))
+    bench, advise, record, info = map(
+        command, (commands.bench, commands.advise, commands.record, commands.info)
+    )
     repeat = {"action": "append", "default": []}
     bench("streams", nargs="*", metavar="STREAM", help=_STREAM)
-    bench("--policy", **repeat, type=_reading(_policy), metavar="P", help="repeatable; `info` lists them")
-    bench("--size", **repeat, type=_reading(parse_size), metavar="N", help="entries, auto or -1; repeatable")
-    bench("--max-bytes", **repeat, type=_reading(parse_bytes), metavar="B", help="such as 256MiB; repeatable")
+    bench(
+        "--policy",
+        **repeat,
+        type=_reading(_policy),
+        metavar="P",
+        help="repeatable; `info` lists them",
+    )
+    bench(
+        "--size",
+        **repeat,
+        type=_reading(parse_size),
+        metavar="N",
+        help="entries, auto or -1; repeatable",
+    )
+    bench(
+        "--max-bytes",
+        **repeat,
+        type=_reading(parse_bytes),
+        metavar="B",
+        help="such as 256MiB; repeatable",
+    )
     bench("--simulate", action="store_true", help="take costs from the stream, and run no kernel")
     bench("--smooth", action="store_true", help="give each key the median cost of its kind")
     bench("--device", choices=("cpu", "cuda"), default="cpu", help="where live kernels run")
@@ -100,7 +126,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = _parser().parse_known_args(argv)
     # argparse takes positional arguments only in one run, but streams may follow a flag.
-    if any(word.startswith("-") and word != "-" for word in unknown) or (unknown and "streams" not in arguments):
+    if any(word.startswith("-") and word != "-" for word in unknown) or (
+        unknown and "streams" not in arguments
+    ):
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if unknown:
         arguments.streams += unknown

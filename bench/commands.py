@@ -38,7 +38,9 @@ def _show(lines: Iterable[str]) -> None:
 
 def _wrapped(paragraph: str) -> list[str]:
     width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else sys.maxsize
-    return textwrap.wrap(text.printable(paragraph), width, break_on_hyphens=False, break_long_words=False)
+    return textwrap.wrap(
+        text.printable(paragraph), width, break_on_hyphens=False, break_long_words=False
+    )
 
 
 def _check_report(a: Namespace) -> None:
@@ -51,7 +53,11 @@ def _check_report(a: Namespace) -> None:
         raise InputError(f"--report {a.report}: that would overwrite a stream")
 
 
-def _write_report(path: Path, parts: Sequence[tuple[Stream, advice.Advice, Sequence[Row]]], scheduler: str | None = None) -> None:
+def _write_report(
+    path: Path,
+    parts: Sequence[tuple[Stream, advice.Advice, Sequence[Row]]],
+    scheduler: str | None = None,
+) -> None:
     from primitive_cache.bench import report
 
     say("Plotting...")
@@ -69,8 +75,14 @@ def _load_for_bench(a: Namespace, name: str) -> Stream:
 
 def _heading(a: Namespace, stream: Stream) -> str:
     about = f" ({catalog.DESCRIPTIONS[stream.name]})" if stream.name in catalog.DESCRIPTIONS else ""
-    part = "the first " if len(stream) == (a.limit or (about and not a.simulate and _LIVE_LOOKUPS)) else ""
-    how = "simulated, with costs from the stream" if a.simulate else f"live on the {a.device.upper()}"
+    part = (
+        "the first "
+        if len(stream) == (a.limit or (about and not a.simulate and _LIVE_LOOKUPS))
+        else ""
+    )
+    how = (
+        "simulated, with costs from the stream" if a.simulate else f"live on the {a.device.upper()}"
+    )
     return f"{stream.name}{about}: {part}{len(stream):,} lookups of {stream.distinct:,} primitives, {how}"
 
 
@@ -89,16 +101,27 @@ def _check_live(a: Namespace) -> None:
 def bench(a: Namespace) -> int:
     """Replay streams under each eviction policy, and say which won."""
     if a.list:
-        listed = [{"stream": name, "description": about} for name, about in catalog.DESCRIPTIONS.items()]
-        _show([json.dumps(listed)] if a.json else [f"{n:<17} {d}" for n, d in catalog.DESCRIPTIONS.items()])
+        listed = [
+            {"stream": name, "description": about} for name, about in catalog.DESCRIPTIONS.items()
+        ]
+        _show(
+            [json.dumps(listed)]
+            if a.json
+            else [f"{n:<17} {d}" for n, d in catalog.DESCRIPTIONS.items()]
+        )
         return 0
     _check_report(a)
     if not a.simulate:
         _check_live(a)
-    streams = [_load_for_bench(a, name) for name in a.streams or (catalog.REAL if a.simulate else [_LIVE_STREAM])]
+    streams = [
+        _load_for_bench(a, name)
+        for name in a.streams or (catalog.REAL if a.simulate else [_LIVE_STREAM])
+    ]
     asked = a.policy or (registry.names() if a.simulate else _LIVE_POLICIES)
     sizes = a.size or [-1 if a.max_bytes else _SIMULATED_SIZE if a.simulate else _LIVE_SIZE]
-    setups = sweep.setups([p for p in asked if p not in REFERENCES], sizes, a.max_bytes or [None], belady=a.simulate)
+    setups = sweep.setups(
+        [p for p in asked if p not in REFERENCES], sizes, a.max_bytes or [None], belady=a.simulate
+    )
 
     total = sum(map(len, streams)) * len(setups)
     pace = 0.1 if sys.stderr.isatty() else 2
@@ -119,7 +142,11 @@ def bench(a: Namespace) -> int:
     if a.json:
         print(json.dumps([row.as_dict() for row in rows], indent=2))
     if a.report:
-        _write_report(a.report, [(s, advice.advise(s), own) for s, own in zip(streams, results, strict=True)], a.scheduler)
+        _write_report(
+            a.report,
+            [(s, advice.advise(s), own) for s, own in zip(streams, results, strict=True)],
+            a.scheduler,
+        )
     return 0
 
 
@@ -152,12 +179,18 @@ def record(a: Namespace) -> int:
 
     command = a.command[1:] if a.command[:1] == ["--"] else a.command
     if not command:
-        raise InputError("name a command, as in: primitive-cache record -o run.jsonl.gz -- python app.py")
+        raise InputError(
+            "name a command, as in: primitive-cache record -o run.jsonl.gz -- python app.py"
+        )
     status, lookups = capture(command, a.output)
     if lookups:
-        say(f"Recorded {lookups:,} lookups. Next: primitive-cache advise {shlex.quote(str(a.output))}")
+        say(
+            f"Recorded {lookups:,} lookups. Next: primitive-cache advise {shlex.quote(str(a.output))}"
+        )
     else:
-        say("warning: no lookups were recorded: the command ran nothing on oneDNN, or redirects its output")
+        say(
+            "warning: no lookups were recorded: the command ran nothing on oneDNN, or redirects its output"
+        )
     return status
 
 

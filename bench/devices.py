@@ -15,7 +15,6 @@ from primitive_cache.ops import dispatch, rules
 from primitive_cache.tensors import Tensor
 
 
-
 class Built(NamedTuple):
     plan: Any
     inputs: int

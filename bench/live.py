@@ -71,7 +71,11 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
     bookkeeping, peak = 0.0, 0
     progress(0)
     for position in range(len(stream)):
-        key, cost, nbytes = stream.ids.item(position), stream.costs.item(position), stream.nbytes.item(position)
+        key, cost, nbytes = (
+            stream.ids.item(position),
+            stream.costs.item(position),
+            stream.nbytes.item(position),
+        )
         in_factory, start = 0.0, perf_counter()
         cache.get_or_create(key, factory, cost_seconds=cost, nbytes=nbytes)
         found = perf_counter()
@@ -175,7 +179,9 @@ class _Worker:
         self._pipe.close()
 
 
-def _run_together(stream: Stream, setups: Sequence[Setup], device: str, progress: Progress) -> list[Row]:
+def _run_together(
+    stream: Stream, setups: Sequence[Setup], device: str, progress: Progress
+) -> list[Row]:
     with ExitStack() as stack:
         workers = []
         for setup in setups:
@@ -194,7 +200,9 @@ def run(stream: Stream, setups: Sequence[Setup], device: str, progress: Progress
     The first runs alone, and shows how many fit into memory together.
     """
     rows = _run_together(stream, setups[:1], device, progress)
-    room = min(psutil.virtual_memory().available, memory_limit()) // (3 * (rows[0].peak_rss_bytes or 1))
+    room = min(psutil.virtual_memory().available, memory_limit()) // (
+        3 * (rows[0].peak_rss_bytes or 1)
+    )
     group = max(min(room, _MOST_TOGETHER), 1)
     for start in range(1, len(setups), group):
         rows += _run_together(stream, setups[start : start + group], device, progress)

@@ -77,7 +77,9 @@ def misses_over_time(rows: Sequence[Row], size: object) -> bytes:
         totals = np.cumsum([0, *row._timeline])
         colour = _GREY if row.policy == UNBOUNDED else _COLOURS.get(row.policy)
         style = ":" if row.policy == BELADY else "-"
-        axes.plot(np.linspace(0, row.lookups, len(totals)), totals, style, color=colour, label=row.policy)
+        axes.plot(
+            np.linspace(0, row.lookups, len(totals)), totals, style, color=colour, label=row.policy
+        )
     axes.yaxis.set_major_formatter(StrMethodFormatter(_COUNT))
     return _svg(axes)
 

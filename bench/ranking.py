@@ -29,7 +29,9 @@ def cells(rows: Sequence[Row]) -> list[list[str]]:
         "evictions": lambda r: f"{r.evictions:,}",
         "creation": lambda r: text.seconds(r.creation_seconds),
         "avoidable": lambda r: text.seconds(r.avoidable_seconds),
-        "overhead": lambda r: _optional(r.bookkeeping_seconds, lambda s: text.seconds(s / r.lookups)),
+        "overhead": lambda r: _optional(
+            r.bookkeeping_seconds, lambda s: text.seconds(s / r.lookups)
+        ),
     }
     if rows[0].mode == "live":
         del columns["avoidable"]
@@ -65,7 +67,9 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
             continue
         gaps = {row.policy: 1 - best.score / row.score for row in others}
         tied = [best.policy, *(policy for policy, gap in gaps.items() if gap <= margin)]
-        beaten = [f"{text.percent(gap)} less than {name}" for name, gap in gaps.items() if gap > margin]
+        beaten = [
+            f"{text.percent(gap)} less than {name}" for name, gap in gaps.items() if gap > margin
+        ]
         head = f"{best.policy} wins" if len(tied) == 1 else f"a tie between {' and '.join(tied)}"
         sentences.append(
             f"At size {bound}, {head}: {text.seconds(best.score)} of creation and bookkeeping"

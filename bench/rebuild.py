@@ -25,7 +25,12 @@ _INPUTS = (
 )
 _OUTPUTS = Arg.DST, Arg.DIFF_SRC, Arg.DIFF_WEIGHTS, Arg.DIFF_BIAS, Arg.WORKSPACE
 _STATISTICS = Arg.MEAN, Arg.VARIANCE
-_FLAGS = {"G": Norm.use_global_stats, "C": Norm.use_scale, "H": Norm.use_shift, "R": Norm.fuse_norm_relu}
+_FLAGS = {
+    "G": Norm.use_global_stats,
+    "C": Norm.use_scale,
+    "H": Norm.use_shift,
+    "R": Norm.fuse_norm_relu,
+}
 _TAG_NUMBERS = range(2, 2048)
 
 
@@ -60,13 +65,17 @@ class _Line:
         if shapes := self.problem.shapes():
             return shapes[0]
         given = fields(self.problem.shape)
-        spatial = ("id", "ih", "iw")[5 - len({c for c in self.memories[0].tag.lower() if c.isalpha()}) :]
+        spatial = ("id", "ih", "iw")[
+            5 - len({c for c in self.memories[0].tag.lower() if c.isalpha()}) :
+        ]
         return given["mb"], given["ic"], *(given.get(axis, given.get("ih", 1)) for axis in spatial)
 
     def layout(self, which: int | str, shape: Dims, free: bool = False) -> Layout | None:
         """With `free`, a layout that suited the recorded CPU gives way to this one's choice."""
         named = (m for m in self.memories if m.role.removeprefix("diff_") == which)
-        memory: Memory | None = self.memories[which] if isinstance(which, int) else next(named, None)
+        memory: Memory | None = (
+            self.memories[which] if isinstance(which, int) else next(named, None)
+        )
         if memory is None:
             return None
         if prod(shape) * 4 > MAX_BYTES:
@@ -94,7 +103,8 @@ class _Line:
         """Choose a convolution or inner product, forward or backward."""
         kind, propagation = self.problem.kind, self.problem.propagation
         src, weight, bias, dst = (
-            self.layout(role, shape, free=True) for role, shape in zip(("src", "wei", "bia", "dst"), shapes, strict=True)
+            self.layout(role, shape, free=True)
+            for role, shape in zip(("src", "wei", "bia", "dst"), shapes, strict=True)
         )
         direct = [Alg[f"{kind}_direct"]] if rest else []
         if self.is_forward:
@@ -125,7 +135,9 @@ def _pooling(line: _Line) -> Choice:
     s = Sliding.parse(line.problem.shape)
     stride, *rest = geometry(s.window)
     layouts = line.layout("src", s.src), line.layout("dst", s.dst)
-    return line.choose("pooling_forward", line.prop, line.algorithm, *layouts, stride, s.window.kernel, *rest)
+    return line.choose(
+        "pooling_forward", line.prop, line.algorithm, *layouts, stride, s.window.kernel, *rest
+    )
 
 
 def _sum(line: _Line) -> Choice:
@@ -149,7 +161,9 @@ def _same_shape(line: _Line) -> tuple[Layout | None, Layout | None]:
 def _normalization(line: _Line) -> Choice:
     flags = sum(_FLAGS[letter] for letter in line.options.get("flags", "").replace("S", "CH"))
     statistics = [None] if line.problem.kind == "layer_normalization" else []
-    return line.choose(f"{line.problem.kind}_forward", line.prop, *_same_shape(line), *statistics, 1e-5, flags)
+    return line.choose(
+        f"{line.problem.kind}_forward", line.prop, *_same_shape(line), *statistics, 1e-5, flags
+    )
 
 
 def _eltwise(line: _Line) -> Choice:
@@ -197,7 +211,9 @@ def rebuild(problem: Problem) -> tuple[OneDnnPlan, int]:
             largest = max(largest, nbytes)
             if number in _OUTPUTS[:3]:
                 buffers[number] = Buffer(layout, OUTPUT)
-            elif number in _OUTPUTS or (number in _STATISTICS and "G" not in line.options.get("flags", "")):
+            elif number in _OUTPUTS or (
+                number in _STATISTICS and "G" not in line.options.get("flags", "")
+            ):
                 buffers[number] = Buffer(layout, SCRATCH, program.reserve(nbytes))
             else:
                 buffers[number] = Buffer(layout, 0)

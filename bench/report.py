@@ -32,25 +32,38 @@ def _costliest(stream: Stream, capacity: int) -> list[list[str]]:
     spent, uses = np.bincount(stream.ids, stream.costs * missed), np.bincount(stream.ids)
     misses = np.bincount(stream.ids, missed)
     return [
-        [stream.key_name(key)[:400], f"{uses[key]:,}", f"{misses[key]:,.0f}", text.seconds(spent[key])]
+        [
+            stream.key_name(key)[:400],
+            f"{uses[key]:,}",
+            f"{misses[key]:,.0f}",
+            text.seconds(spent[key]),
+        ]
         for key in np.argsort(-spent, kind="stable")[:_COSTLIEST].tolist()
     ]
 
 
-def _section(stream: Stream, advice: Advice, results: Sequence[Row], scheduler: str | None) -> dict[str, Any]:
+def _section(
+    stream: Stream, advice: Advice, results: Sequence[Row], scheduler: str | None
+) -> dict[str, Any]:
     sample, sizes, size = stream.head(SAMPLE), _sizes(advice), max(advice.capacity, 1)
     policies = [row.policy for row in results if row.policy not in REFERENCES] or _POLICIES
     smooth = sample.smoothed() if stream.source else sample
     rows = sweep.run([smooth], sweep.setups(policies, sizes, [None], belady=True), scheduler)
-    timed = [row for row in rows if row.policy != OFF and (row.size == size or row.policy == UNBOUNDED)]
+    timed = [
+        row for row in rows if row.policy != OFF and (row.size == size or row.policy == UNBOUNDED)
+    ]
     figures = {
-        "Creation time against size, for each policy": plots.creation_by_size(rows, advice.capacity),
+        "Creation time against size, for each policy": plots.creation_by_size(
+            rows, advice.capacity
+        ),
         "Misses over time": plots.misses_over_time(timed, size),
     }
     if stream.rss and stream.missed is not None:
         figures["Resident memory against misses"] = plots.rss_by_misses(stream)
     if entry_bytes := advice.recorded.nbytes and float(sample.nbytes.mean()):
-        figures["Memory against size"] = plots.memory_by_size(sizes, entry_bytes, advice.distinct, advice.capacity)
+        figures["Memory against size"] = plots.memory_by_size(
+            sizes, entry_bytes, advice.distinct, advice.capacity
+        )
     return {
         "advice": advice,
         "paragraphs": list(wording.paragraphs(advice)),
@@ -61,11 +74,16 @@ def _section(stream: Stream, advice: Advice, results: Sequence[Row], scheduler: 
         "plotted": len(sample),
         "smoothed": bool(stream.source),
         "has_sizes": bool(entry_bytes),
-        "costliest": [["primitive", "lookups", "misses", "creation"], *_costliest(sample, advice.capacity)],
+        "costliest": [
+            ["primitive", "lookups", "misses", "creation"],
+            *_costliest(sample, advice.capacity),
+        ],
     }
 
 
-def render(parts: Sequence[tuple[Stream, Advice, Sequence[Row]]], scheduler: str | None = None) -> str:
+def render(
+    parts: Sequence[tuple[Stream, Advice, Sequence[Row]]], scheduler: str | None = None
+) -> str:
     """Return the page for some streams, each with its advice and perhaps benchmark rows."""
     environment = jinja2.Environment(
         autoescape=True,

@@ -23,7 +23,13 @@ def mebibytes(nbytes: float) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.0%}" if abs(share) >= 0.1 or not share else f"{share:.1%}" if abs(share) >= 0.001 else f"{share:.2%}"
+    return (
+        f"{share:.0%}"
+        if abs(share) >= 0.1 or not share
+        else f"{share:.1%}"
+        if abs(share) >= 0.001
+        else f"{share:.2%}"
+    )
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

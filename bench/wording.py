@@ -25,7 +25,9 @@ class Paragraph(NamedTuple):
 def paragraphs(a: Advice) -> Iterator[Paragraph]:
     yield Paragraph(_cost(a))
     note = " in MXNet (this MKL-DNN has no cache of its own)" * a.variable.startswith("MXNET")
-    yield Paragraph(f"Set the capacity to {a.capacity}{note}:", (f"export {a.variable}={a.capacity}",))
+    yield Paragraph(
+        f"Set the capacity to {a.capacity}{note}:", (f"export {a.variable}={a.capacity}",)
+    )
     yield Paragraph(_outcomes(a))
     if a.logged_misses is not None:
         size = "no limit" if a.recorded.capacity < 0 else f"capacity {a.recorded.capacity:,}"
@@ -48,7 +50,10 @@ def paragraphs(a: Advice) -> Iterator[Paragraph]:
 
 
 def _cost(a: Advice) -> str:
-    spent, counts = a.recorded.creation_seconds, f"{a.lookups:,} lookups of {a.distinct:,} primitives."
+    spent, counts = (
+        a.recorded.creation_seconds,
+        f"{a.lookups:,} lookups of {a.distinct:,} primitives.",
+    )
     assumed = "" if a.logged_misses is not None else f"At capacity {a.recorded.capacity:,}, "
     creation = f"{counts} {assumed}{'c' if assumed else 'C'}reation takes {seconds(spent)}"
     unavoidable = f"No cache could avoid {seconds(a.unavoidable_seconds)} of that."
@@ -56,14 +61,17 @@ def _cost(a: Advice) -> str:
         return f"{creation}; the stream has no kernel times. {unavoidable}"
     share = spent / (spent + a.kernel_seconds)
     verdict = " For speed, the cache's size hardly matters here." * (
-        max(spent, a.advised.creation_seconds) - a.unavoidable_seconds < _HARDLY_MATTERS * a.kernel_seconds
+        max(spent, a.advised.creation_seconds) - a.unavoidable_seconds
+        < _HARDLY_MATTERS * a.kernel_seconds
     )
     return f"{creation}, {percent(share)} of the time in oneDNN. {unavoidable}{verdict}"
 
 
 def _outcome(outcome: Outcome) -> str:
     memory = f" and holds about {mebibytes(outcome.nbytes)}" if outcome.nbytes else ""
-    return f"misses {outcome.misses:,} times, creates for {seconds(outcome.creation_seconds)}{memory}"
+    return (
+        f"misses {outcome.misses:,} times, creates for {seconds(outcome.creation_seconds)}{memory}"
+    )
 
 
 def _outcomes(a: Advice) -> str:

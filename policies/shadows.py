@@ -12,7 +12,6 @@ from primitive_cache.policies.heap import Heap
 _LONGEST_RUN = 0.04  # In half-lives. After that, the keys of a run are no longer new.
 
 
-
 class Trace:
     """What is known of a key. It holds the key only through `entry`, while that is cached."""
 

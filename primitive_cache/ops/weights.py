@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from typing import Any
 
@@ -32,10 +33,17 @@ class Weights:
             accounting.WEIGHTS if self.on_cpu else accounting.DEVICE, nbytes
         )
         self._identity = name, options, self.weight_signature, self.bias_signature
-        _alive[self] = None
+        if owned:  # Borrowed memory may be read only right after its owner was checked.
+            _alive[self] = None
         for packing, identity in _warmed.copy().items():
             if self.on_cpu and identity == self._identity:
                 self.pack(packing)
+
+    def with_options(self, options: tuple[Any, ...]) -> Weights:
+        """Return the same weights, and the same packed copies, for another kind of call."""
+        other = copy.copy(self)
+        other.options = options
+        return other
 
     def pack(self, packing: Packing) -> Packed:
         packed = self.packed.get(packing.name)

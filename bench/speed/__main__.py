@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from primitive_cache.backends.cuda.builder import gpus
+from primitive_cache.bench import info
+from primitive_cache.bench.speed import overheads
+from primitive_cache.bench.speed.requests import Sizes
+from primitive_cache.descriptors import UnsupportedError
+from primitive_cache.observe.textfile import InputError
+
+_MODELS = "resnet18", "minilm", "wav2vec2", "distilgpt2"
+_VARIANTS = "optimize", "channels-last", "to_mkldnn", "compile"
+
+
+def _run(a: argparse.Namespace) -> None:
+    sizes = Sizes(a.sizes)
+    print(*info.lines(info.gather()), "", sep="\n")
+    if a.suite == "cache":
+        overheads.flatness()
+        overheads.lookups()
+        overheads.caching()
+    elif a.suite == "operators":
+        from primitive_cache.bench.speed import operators
+
+        operators.tiny()
+        operators.convolutions()
+        operators.linear()
+    elif a.suite == "gpu":
+        gpus()
+        from primitive_cache.bench.speed import gpu
+
+        gpu.flatness()
+        gpu.kernels()
+        gpu.convolutions()
+    else:
+        from primitive_cache.bench.speed import networks
+
+        if a.suite == "examples":
+            networks.examples(sizes)
+        elif a.suite == "torch":
+            networks.adapter(sizes, a.model or _MODELS, a.variant or _VARIANTS)
+        else:
+            networks.memory(sizes, a.model or _MODELS, a.count)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m primitive_cache.bench.speed",
+        description="Measure speed and memory beside peers.",
+    )
+    parser.add_argument(
+        "suite", choices=("cache", "operators", "examples", "torch", "torch-memory", "gpu")
+    )
+    parser.add_argument(
+        "--sizes",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a CSV of request sizes; repeatable",
+    )
+    parser.add_argument("--model", choices=_MODELS, action="append", help="repeatable")
+    parser.add_argument("--variant", choices=_VARIANTS, action="append", help="repeatable")
+    parser.add_argument("--count", type=int, default=1000, help="distinct sizes in torch-memory")
+    try:
+        _run(parser.parse_args())
+    except (InputError, UnsupportedError, OSError, ImportError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
