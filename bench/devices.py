@@ -12,7 +12,6 @@ from primitive_cache.bench.problems import Problem
 from primitive_cache.descriptors import UnsupportedError
 from primitive_cache.observe import keys
 from primitive_cache.ops import dispatch, rules
-from primitive_cache.tensors import Tensor
 
 
 class Built(NamedTuple):

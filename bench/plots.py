@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from primitive_cache.bench.distances import Curve
 from primitive_cache.bench.rows import BELADY, OFF, UNBOUNDED, Row
 from primitive_cache.bench.stream import Stream
 

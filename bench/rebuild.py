@@ -11,7 +11,7 @@ from math import prod
 from primitive_cache.backends.onednn import library
 from primitive_cache.backends.onednn.builder import MAX_BYTES
 from primitive_cache.backends.onednn.constants import Alg, Arg, DataType, Norm, Prop
-from primitive_cache.backends.onednn.objects import Choice, Layout, PostOp, post_op_operand
+from primitive_cache.backends.onednn.objects import Choice, Layout, PostOp
 from primitive_cache.backends.onednn.plan import Buffer, OneDnnPlan
 from primitive_cache.backends.onednn.products import geometry
 from primitive_cache.backends.onednn.program import Program

@@ -53,15 +53,14 @@ class Block:
         self.narrow = linear("output.dense")
         self.norm = _norm(weights, f"{name}.output")
 
-    def __call__(self, x: Any, penalty: Any) -> Any:
-        batch, length, _ = x.shape
-        query, key, value = (
-            self.project(x).reshape(batch, length, 3, HEADS, -1).transpose(2, 0, 3, 1, 4)
-        )
+    def __call__(self, x: Any, real: Any, padded: Any, penalty: Any) -> Any:
+        """`x` has a row per real token. Only attention sees the padding, which `padded` holds."""
+        padded[real] = self.project(x)
+        query, key, value = padded.reshape(*real.shape, 3, HEADS, -1).transpose(2, 0, 3, 1, 4)
         scores = pc.matmul(query, key.swapaxes(2, 3))
         if penalty is not None:
             scores = pc.add(scores, penalty)
-        attended = pc.reshape(pc.matmul(pc.softmax(scores), value).swapaxes(1, 2), x.shape)
+        attended = pc.matmul(pc.softmax(scores), value).swapaxes(1, 2)[real].reshape(x.shape)
         x = self.mix_norm(self.mix(attended, residual=x))
         return self.norm(self.narrow(self.widen(x), residual=x))
 
@@ -76,12 +75,15 @@ class MiniLM:
 
     def __call__(self, tokens: Any, mask: Any) -> Any:
         """Turn (batch, length) token ids, with a mask that is 0 on padding, into mean embeddings."""
-        x = self.norm(pc.add(self.words[tokens], self.positions[: tokens.shape[1]]))
-        mask = mask.astype(np.float32)
-        penalty = None if mask.all() else pc.mul(pc.sub(mask, 1), 1e9)[:, None, None]
+        real = mask != 0
+        samples, places = real.nonzero()
+        x = self.norm(pc.add(self.words[tokens[real]], self.positions[places]))
+        padded = np.zeros((*real.shape, 3 * WIDTH), np.float32)
+        penalty = None if real.all() else np.where(real, 0, np.float32(-1e9))[:, None, None]
         for block in self.blocks:
-            x = block(x, penalty)
-        return pc.matmul(pc.div(mask, pc.sum(mask, 1, keepdim=True))[:, None], x)[:, 0]
+            x = block(x, real, padded, penalty)
+        shares = (samples == np.arange(len(real))[:, None]) / real.sum(1, keepdims=True)
+        return pc.matmul(shares.astype(np.float32), x)
 
 
 def main() -> None:

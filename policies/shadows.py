@@ -51,7 +51,7 @@ class Shadow:
     def _admit(self, trace: Trace, size: float, max_bytes: float) -> None:
         self.loss += trace.cost
         self.dropped.pop(trace, None)
-        while 0 < len(self) and (len(self) >= size or self.nbytes + trace.nbytes > max_bytes):
+        while len(self) > 0 and (len(self) >= size or self.nbytes + trace.nbytes > max_bytes):
             self.drop()
         self.recent[trace] = trace.nbytes
         self.nbytes += trace.nbytes

@@ -109,10 +109,9 @@ __all__ = [
     "memory",
     "minimum",
     "mul",
-    "relu",
     "profile",
     "record",
-    "warm",
+    "relu",
     "reshape",
     "set_default",
     "sigmoid",
@@ -123,4 +122,5 @@ __all__ = [
     "sum",
     "tanh",
     "use",
+    "warm",
 ]

@@ -109,12 +109,12 @@ class Workload(NamedTuple):
 
 #: Photos are halved, recordings quartered, and LLM token counts divided by 8.
 WORKLOADS = {
-    "resnet18": Workload(_resnet, _photos, lambda model, x: model(x), 100),
+    "resnet18": Workload(_resnet, _photos, lambda model, x: model(x), 400),
     "minilm": Workload(
         _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
         _sentences,
         lambda model, tokens, mask: model(tokens, attention_mask=mask).last_hidden_state,
-        100,
+        300,
     ),
     "wav2vec2": Workload(
         _pretrained("AutoModelForCTC", "facebook/wav2vec2-base-960h"),

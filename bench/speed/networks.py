@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import runpy
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -86,6 +87,7 @@ _served: dict[str, Any] = {}  # The one model of a worker process.
 
 
 def _load(name: str) -> None:
+    warnings.simplefilter("ignore")  # The peers' deprecations would break up the tables.
     _served["model"] = WORKLOADS[name].load()
 
 

@@ -7,6 +7,7 @@ keys, so an operator's name and the order of its options and operands must not c
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -69,6 +70,12 @@ class Output:
             )
 
 
+@functools.lru_cache(32)
+def _name_of(dtype: Any) -> str:
+    return str(dtype.name)  # NumPy works this out anew each time.
+
+
+@functools.lru_cache(32)
 def backend_for(place: int | str) -> ModuleType:
     if isinstance(place, str):
         from primitive_cache.backends.cuda import builder as cuda
@@ -81,7 +88,7 @@ def backend_for(place: int | str) -> ModuleType:
 
 def check_dtype(name: str, dtype: Any, place: int | str) -> str:
     """Return the name of a dtype that the device computes in."""
-    text: str = dtype.name
+    text = _name_of(dtype)
     allowed = backend_for(place).dtypes()
     if text not in allowed:
         device = "CUDA" if isinstance(place, str) else "this CPU"

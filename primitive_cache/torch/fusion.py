@@ -92,6 +92,8 @@ class Compiler:
             elif not read.is_idle(node):
                 break
             chain.nodes.append(last := node)
+        while list(last.users) == [last.next] and read.is_idle(last.next):
+            chain.nodes.append(last := last.next)
         return chain
 
     def _is_private(self, node: fx.Node) -> bool:

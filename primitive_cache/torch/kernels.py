@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations
 
 from primitive_cache.backends.onednn import library
-from primitive_cache.ops import dispatch, layers
+from primitive_cache.ops import arrays, dispatch, layers
 from primitive_cache.ops.weights import Weights
 from primitive_cache.torch import guards
 
@@ -198,9 +198,12 @@ class Kernel:
             weight = weight.T  # GPT-2 stores (in, out).
         name, geometry = ("convolution", stamp[-1:]) if self.is_convolution else ("linear", [])
         options = dispatch.plain((*geometry, self.activation, True))
-        weights = Weights(
-            name, options, _share(weight), None if bias is None else _share(bias), owned
-        )
+        shared = [None if t is None else _share(t) for t in (weight, bias)]
+        # Packing reads the weights as they lie, so they must be dense. Those mapped from a file
+        # may also be misaligned.
+        if not all(a is None or (a.flags.aligned and _is_dense(a)) for a in shared):
+            shared, owned = [None if a is None else arrays.dense_copy(a) for a in shared], True
+        weights = Weights(name, options, shared[0], shared[1], owned)
         row_major = weights.with_options((*options, True))
         return _State(
             stamp, [*tensors, *(t.detach() for t in tensors)], weights, row_major, was_channels_last
@@ -210,6 +213,10 @@ class Kernel:
 def _share(tensor: Tensor) -> Any:
     # `tensor.numpy()` would forbid resizing the caller's tensor from then on.
     return np.from_dlpack(_Capsule(torch.to_dlpack(tensor)))  # type: ignore[attr-defined]
+
+
+def _is_dense(array: Any) -> bool:
+    return bool(array.transpose(np.argsort(array.strides)).flags.f_contiguous)
 
 
 class _Capsule(NamedTuple):

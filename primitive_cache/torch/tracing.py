@@ -7,6 +7,7 @@ import dis
 import functools
 import gc
 import inspect
+import itertools
 import operator
 import sys
 import weakref
@@ -55,8 +56,20 @@ def _is_foreign(frame: Any) -> bool:
 
 
 @functools.lru_cache(256)
-def _globals_of(code: CodeType) -> set[str]:
-    return {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+def _globals_of(code: CodeType) -> set[tuple[str, Any]]:
+    """Return each global that the code reads, with what it loads next: a first argument."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return {(i.argval, after.argval) for i, after in pairs if i.opname == "LOAD_GLOBAL"}
+
+
+def _doubt(frame: Any) -> str:
+    """Find in a running function of the model what a proxy cannot notice."""
+    for name, argument in _globals_of(frame.f_code) if _is_foreign(frame) else ():
+        if name == "print":
+            return "it prints"
+        if name == "type" and type(frame.f_locals.get(argument)) is _Proxy:
+            return _ASKS_FOR_TYPE
+    return ""
 
 
 class _Proxy(fx.Proxy):
@@ -68,7 +81,7 @@ class _Proxy(fx.Proxy):
             while frame.f_globals.get("__name__") == "abc":
                 frame = frame.f_back
             # PyTorch's C functions ask too, with the model's frame on top.
-            asks = _is_foreign(frame) and "isinstance" in _globals_of(frame.f_code)
+            asks = _is_foreign(frame) and "isinstance" in dict(_globals_of(frame.f_code))
             if asks or (frame.f_code is torch.is_tensor.__code__ and _is_foreign(frame.f_back)):
                 object.__getattribute__(self, "tracer").doubt = _ASKS_FOR_TYPE
         return object.__getattribute__(self, name)
@@ -97,8 +110,7 @@ class _Tracer(fx.Tracer):
             self.doubt = "it turns on gradients or autocast"
         frame: Any = sys._getframe()
         while frame is not None and frame.f_code is not trace.__code__:
-            if _is_foreign(frame) and (used := _globals_of(frame.f_code) & {"type", "print"}):
-                self.doubt = _ASKS_FOR_TYPE if "type" in used else "it prints"
+            self.doubt = self.doubt or _doubt(frame)
             frame = frame.f_back
         proxy = _Proxy(node, self)
         self.proxies.append(weakref.ref(proxy))

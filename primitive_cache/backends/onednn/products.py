@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from math import prod
 
-from primitive_cache.backends.onednn.constants import Alg, Arg, Prop
+from primitive_cache.backends.onednn.constants import DATA_TYPES, Alg, Arg, Prop
+from primitive_cache.backends.onednn.library import Library
 from primitive_cache.backends.onednn.objects import Choice, Layout, PostOp, post_op_operand
 from primitive_cache.backends.onednn.pointwise import combine, eltwise
 from primitive_cache.backends.onednn.program import Program
@@ -18,7 +20,7 @@ from primitive_cache.descriptors import (
     WeightGradient,
     Window,
 )
-from primitive_cache.tensors import Dims, Tensor, channels_last
+from primitive_cache.tensors import Dims, Tensor, channels_last, dense_strides
 
 # The weight layout that oneDNN picks for this many rows is as fast for any other number, so a
 # linear layer needs one packed copy.
@@ -180,6 +182,14 @@ def weight_gradient(p: Program, d: WeightGradient) -> None:
     p.add(choice, {Arg.SRC: d.src, Arg.DIFF_DST: d.grad_output}, {Arg.DIFF_WEIGHTS: weight})
 
 
+@functools.lru_cache(64)
+def _usual_layout(lib: Library, weight: Dims, dtype: str) -> Layout:
+    shapes = (_TYPICAL_ROWS, weight[1]), (_TYPICAL_ROWS, weight[0])
+    src, dst = (Layout.strided(lib, Tensor(s, dense_strides(s), dtype)) for s in shapes)
+    args = src, Layout.tagged(lib, weight, DATA_TYPES[dtype]), None, dst
+    return Choice(lib, "inner_product_forward", Prop.forward_inference, *args).layout(Arg.WEIGHTS)
+
+
 def linear(p: Program, d: Linear) -> None:
     outputs, inputs = d.weight.shape
     rows = d.dst.size // outputs
@@ -188,26 +198,20 @@ def linear(p: Program, d: Linear) -> None:
     residual = d.epilogue.residual and p.source(d.epilogue.residual).like(dst.shape)
     src, weight = p.factors(d.src, d.weight)
 
-    def inner_product(count: int, layout: Layout | None, post_ops: list[PostOp]) -> Choice:
-        ends = [p.layout(t.like((count, t.shape[1]))) for t in (src, dst)]
-        args = ends[0], layout, p.layout(bias), ends[1]
-        return Choice(
-            p.lib, "inner_product_forward", Prop.forward_inference, *args, post_ops=post_ops
-        )
+    def inner_product(layout: Layout | None) -> Choice:
+        args = p.layout(src), layout, p.layout(bias), p.layout(dst)
+        return Choice(p.lib, "inner_product_forward", Prop.forward_inference, *args, post_ops=fused)
 
     fused = _fused(p, d.epilogue, residual)
     if d.packed and inputs:
-        free = p.any_layout(weight)
-        usual = inner_product(_TYPICAL_ROWS, free, []).layout(Arg.WEIGHTS)
-        choice = best(
-            [lambda: inner_product(rows, usual, fused), lambda: inner_product(rows, free, fused)]
-        )
+        usual = _usual_layout(p.lib, weight.shape, weight.dtype)
+        choice = best([lambda: inner_product(usual), lambda: inner_product(p.any_layout(weight))])
         operands = {Arg.WEIGHTS: p.packed(weight, choice.layout(Arg.WEIGHTS)), Arg.BIAS: bias}
         p.add(choice, {Arg.SRC: src, **operands, post_op_operand(0): residual}, {Arg.DST: dst})
         return
     if rows <= _FEW_ROWS and weight.is_dense():
         weight = p.source(weight)
-        choice = inner_product(rows, p.layout(weight), fused)
+        choice = inner_product(p.layout(weight))
     else:
         weight, bias = _matrix(p, weight.swap(0, 1), False), bias and bias.like((1, outputs))
         choice = Choice(p.lib, "matmul", *map(p.layout, (src, weight, bias, dst)), post_ops=fused)

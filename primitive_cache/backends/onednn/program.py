@@ -25,11 +25,17 @@ class Program(Staging):
         self.lib = lib
         self._steps: list[tuple[Step, Layout]] = []
         self._choices: list[Choice] = []
+        self._layouts: dict[object, Layout] = {}
         self._reorders: dict[object, tuple[Choice, Handle]] = {}
         self._packing: _Packing | None = None
 
     def layout(self, tensor: Tensor | None) -> Layout | None:
-        return None if tensor is None else Layout.strided(self.lib, tensor)
+        return None if tensor is None else self._strided(tensor)
+
+    def _strided(self, tensor: Tensor) -> Layout:
+        if (layout := self._layouts.get(tensor[:3])) is None:
+            layout = self._layouts[tensor[:3]] = Layout.strided(self.lib, tensor)
+        return layout
 
     def any_layout(self, tensor: Tensor) -> Layout:
         return Layout.tagged(self.lib, tensor.shape, DATA_TYPES[tensor.dtype])
@@ -100,7 +106,7 @@ class Program(Staging):
     def _buffer(self, given: Tensor | Buffer) -> Buffer:
         if isinstance(given, Buffer):
             return given
-        return Buffer(Layout.strided(self.lib, given), given.slot, given.offset * given.itemsize)
+        return Buffer(self._strided(given), given.slot, given.offset * given.itemsize)
 
     def _compile(self, choice: Choice) -> Handle:
         self._choices.append(choice)
