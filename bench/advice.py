@@ -108,7 +108,7 @@ def advise(stream: Stream, price: float = DEFAULT_PRICE) -> Advice:
             f"{', with new ones still appearing at its end' * bool(still_new)}. Record a longer run"
         )
     recorded = outcome(_recorded_capacity(stream, distances))
-    spent = np.bincount(stream.ids, stream.costs * (distances >= capacity))
+    spent: Any = np.bincount(stream.ids, stream.costs * (distances >= capacity))
     del distances
 
     sample, churns = stream.head(SAMPLE), churn.is_churning(stream)

@@ -11,7 +11,7 @@ import numpy as np
 
 from primitive_cache.bench.distances import previous_uses, reuse_distances
 from primitive_cache.bench.problems import Problem, fields
-from primitive_cache.bench.stream import Stream, family
+from primitive_cache.bench.stream import Floats, Stream, family
 from primitive_cache.observe import keys
 from primitive_cache.tensors import Dims
 
@@ -30,7 +30,7 @@ _LATE_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Padding:
-    """The effect of rounding dimensions up to four sizes per doubling (8, 10, 12, 14, 16, 20...)."""
+    """The effect of rounding dimensions up to four sizes per doubling: 8, 10, 12, 14, 16..."""
 
     dimensions: list[str]
     distinct: int
@@ -91,9 +91,9 @@ def paddings(stream: Stream, capacity: int) -> list[Padding]:
     """Try each dimension that varies, and all together. The best comes first."""
     shapes = [_shape(name) for name in stream.names[: stream.key_count]]
     values = defaultdict(set)
-    for shape in filter(None, shapes):
-        for index, (label, value) in enumerate(shape.axes):
-            values[shape.family, len(shape.axes), index, label].add(value)
+    for known in filter(None, shapes):
+        for index, (label, value) in enumerate(known.axes):
+            values[known.family, len(known.axes), index, label].add(value)
     moving = {axis for axis, seen in values.items() if axis[3] and _varies(seen)}
     labels = sorted({axis[3] for axis in moving})
 
@@ -128,8 +128,8 @@ def paddings(stream: Stream, capacity: int) -> list[Padding]:
     return sorted(results, key=lambda padding: -padding.creation_saved)
 
 
-def operators(stream: Stream, seconds: np.typing.NDArray[np.float64]) -> dict[str, float]:
-    """Return each operator's share of `seconds`, which has one item per key. The largest is first."""
+def operators(stream: Stream, seconds: Floats) -> dict[str, float]:
+    """Return each operator's share of `seconds`, which has an item per key. Largest first."""
     totals: dict[str, float] = defaultdict(float)
     for name, spent in zip(stream.names, seconds.tolist(), strict=False):
         if spent and (kind := family(name)[0]):

@@ -83,7 +83,8 @@ def _heading(a: Namespace, stream: Stream) -> str:
     how = (
         "simulated, with costs from the stream" if a.simulate else f"live on the {a.device.upper()}"
     )
-    return f"{stream.name}{about}: {part}{len(stream):,} lookups of {stream.distinct:,} primitives, {how}"
+    counts = f"{len(stream):,} lookups of {stream.distinct:,} primitives"
+    return f"{stream.name}{about}: {part}{counts}, {how}"
 
 
 def _check_live(a: Namespace) -> None:
@@ -184,13 +185,10 @@ def record(a: Namespace) -> int:
         )
     status, lookups = capture(command, a.output)
     if lookups:
-        say(
-            f"Recorded {lookups:,} lookups. Next: primitive-cache advise {shlex.quote(str(a.output))}"
-        )
+        path = shlex.quote(str(a.output))
+        say(f"Recorded {lookups:,} lookups. Next: primitive-cache advise {path}")
     else:
-        say(
-            "warning: no lookups were recorded: the command ran nothing on oneDNN, or redirects its output"
-        )
+        say("warning: no lookups: the command ran nothing on oneDNN, or redirects its output")
     return status
 
 

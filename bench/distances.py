@@ -63,7 +63,7 @@ class Curve(NamedTuple):
     def of(cls, distances: Ints, costs: Floats) -> Curve:
         longest = int(distances.max(initial=-1, where=distances != NEVER)) + 1
         bins = np.minimum(distances, longest)
-        return cls(*(np.bincount(bins, weights)[::-1].cumsum()[::-1] for weights in (None, costs)))  # type: ignore[arg-type]
+        return cls(*(np.bincount(bins, weights)[::-1].cumsum()[::-1] for weights in (None, costs)))
 
     def at(self, size: int) -> tuple[int, float]:
         index = -1 if size < 0 else min(size, len(self.misses) - 1)

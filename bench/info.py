@@ -68,7 +68,8 @@ def lines(facts: dict[str, Any]) -> list[str]:
         shown |= {
             "oneDNN": f"{dnnl['version']} at {dnnl['path']}",
             "its own cache": f"on, capacity {capacity}" if capacity else "off (capacity 0)",
-            "CPU": f"{dnnl['isa']}, {dnnl['threads']} threads ({dnnl['runtime']}), {' and '.join(dnnl['dtypes'])}",
+            "CPU": f"{dnnl['isa']}, {dnnl['threads']} threads ({dnnl['runtime']})",
+            "dtypes": ", ".join(dnnl["dtypes"]),
         }
     else:
         shown["oneDNN"] = f"not usable: {' '.join(dnnl['reason'].split())}"

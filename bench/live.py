@@ -40,6 +40,7 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
     # The cache holds only a key's number. Its plan is freed here, outside the policy's time.
     plans: dict[int, Built | None] = {}
     evicted: list[int] = []
+    in_factory = 0.0
 
     class Ticket(int):
         def __del__(self) -> None:

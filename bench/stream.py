@@ -151,7 +151,7 @@ class Collector:
         return self._limit is not None and count >= self._limit + (0 if self.lookups else 10_000)
 
     def finish(self, per_lookup: bool = False) -> Stream:
-        """Build the stream. Unless `per_lookup`, only misses have a cost, and a key has their mean."""
+        """Build the stream. Unless `per_lookup`, only misses have a cost; a key gets their mean."""
         only_runs = not self.lookups
         if only_runs and not self.runs:
             raise InputError(
@@ -162,7 +162,9 @@ class Collector:
         ids, runs, count = self._renumber()
         ids = runs if only_runs else ids
         names = list(self.numbers)
-        kernels = np.bincount(runs, np.frombuffer(self.run_seconds), count) if len(runs) else None
+        kernels: Any = (
+            np.bincount(runs, np.frombuffer(self.run_seconds), count) if len(runs) else None
+        )
         del runs, self.numbers, self.run_seconds
         given = np.full(len(ids), -1.0) if only_runs else np.frombuffer(self.costs)
         given_bytes = np.frombuffer(self.nbytes, np.int64) if self.nbytes else None

@@ -25,7 +25,7 @@ def _requests(rng: Generator) -> Ints:
     shapes = rng.integers(0, 40, 400)[
         np.maximum.accumulate(np.arange(400) * (rng.random(400) < 0.3))
     ]
-    return (shapes[:, None] * 150 + np.arange(150)).ravel()  # type: ignore[no-any-return]
+    return (shapes[:, None] * 150 + np.arange(150)).ravel()
 
 
 #: name: a description, and the keys

@@ -92,9 +92,11 @@ def _outcomes(a: Advice) -> str:
 
 
 def _padding(padding: Padding) -> str:
+    names = " and ".join(name.partition(" (")[0] for name in padding.dimensions)
     return (
-        f"{' and '.join(d.partition(' (')[0] for d in padding.dimensions)} would leave {padding.distinct:,} primitives. Holding those would save "
-        f"{percent(padding.creation_saved)} of the creation time, for {percent(padding.extra_work)} more work"
+        f"{names} would leave {padding.distinct:,} primitives. Holding those would save "
+        f"{percent(padding.creation_saved)} of the creation time, for "
+        f"{percent(padding.extra_work)} more work"
     )
 
 

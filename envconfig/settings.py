@@ -30,7 +30,7 @@ def parse_size(text: str) -> int | Literal["auto"]:
     if text.strip().lower() == "auto":
         return "auto"
     try:
-        return TypeAdapter(Annotated[int, Field(ge=-1)]).validate_python(text.strip())  # type: ignore[no-any-return]
+        return TypeAdapter(Annotated[int, Field(ge=-1)]).validate_python(text.strip())
     except ValidationError:
         raise ValueError(f"expected {_SIZE}") from None
 
@@ -59,7 +59,7 @@ class _Trimmed(EnvSettingsSource):
         return {name: value.strip() for name, value in pairs if value and value.strip()}
 
 
-class _Settings(BaseSettings, frozen=True):
+class _Settings(BaseSettings):
     @classmethod
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], *_: Any, **__: Any
@@ -67,7 +67,7 @@ class _Settings(BaseSettings, frozen=True):
         return (_Trimmed(settings_cls),)
 
 
-class CacheSettings(_Settings, frozen=True):
+class CacheSettings(_Settings):
     enabled: bool = _variable(True, "PRIMITIVE_CACHE_ENABLED", "MXNET_MKLDNN_CACHE_ENABLED")
     size: Annotated[int | Literal["auto"], BeforeValidator(parse_size)] = _variable(
         "auto",
@@ -87,7 +87,7 @@ class CacheSettings(_Settings, frozen=True):
     warm: str | None = _variable(None, "PRIMITIVE_CACHE_WARM")
 
 
-class LibrarySettings(_Settings, frozen=True):
+class LibrarySettings(_Settings):
     libdnnl: str | None = _variable(None, "PRIMITIVE_CACHE_LIBDNNL")
     keep_onednn_cache: bool = _variable(False, "PRIMITIVE_CACHE_KEEP_ONEDNN_CACHE")
     conda_prefix: str | None = _variable(None, "CONDA_PREFIX")

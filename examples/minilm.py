@@ -74,7 +74,7 @@ class MiniLM:
         self.blocks = [Block(weights, f"encoder.layer.{index}") for index in range(6)]
 
     def __call__(self, tokens: Any, mask: Any) -> Any:
-        """Turn (batch, length) token ids, with a mask that is 0 on padding, into mean embeddings."""
+        """Turn (batch, length) token ids, and a mask with 0 on padding, into mean embeddings."""
         real = mask != 0
         samples, places = real.nonzero()
         x = self.norm(pc.add(self.words[tokens[real]], self.positions[places]))

@@ -60,13 +60,14 @@ def create(folder: str | None = None) -> Application:
     def application(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         if environ["PATH_INFO"] == "/metrics":
             return metrics(environ, start_response)
+        answer: dict[str, Any]
         status, answer = "404 Not Found", {"error": "POST to /embed, or GET /metrics"}
         if environ["PATH_INFO"] == "/embed":
             try:
                 status, answer = (
                     "200 OK",
                     {"embeddings": embed(environ["wsgi.input"].read(_LARGEST_BODY))},
-                )  # type: ignore[dict-item]
+                )
             except (ValueError, RecursionError) as error:
                 status, answer = "400 Bad Request", {"error": str(error)}
         start_response(status, [("Content-Type", "application/json")])

@@ -9,6 +9,7 @@ from typing import Any
 from primitive_cache.policies.base import Entry
 
 _PLAIN = frozenset({int, str, float, bool, bytes, type(None)})
+_BY_ADDRESS: object = object.__hash__
 _serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _counter = itertools.count()
 
@@ -29,7 +30,7 @@ def _identities(parts: tuple[Any, ...]) -> list[int]:
             continue
         if isinstance(part, tuple):
             found += _identities(part)
-        elif type(part).__hash__ is object.__hash__:
+        elif type(part).__hash__ is _BY_ADDRESS:
             try:
                 found.append(_serials.setdefault(part, next(_counter)))
             except TypeError:  # It takes no weak reference, so it is never recognized.

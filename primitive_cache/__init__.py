@@ -1,6 +1,7 @@
 """oneDNN and CUDA operators behind one bounded, thread-safe cache.
 
-Only the names in `__all__` are public, with those of `policies`, `bench`, `observe.metrics` and `torch`.
+Only the names in `__all__` are public, with those of `policies`, `bench`, `torch` and
+`observe.metrics`.
 """
 
 from primitive_cache.accounting import memory

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from cachetools.keys import typedkey
 
@@ -33,7 +33,7 @@ def cached(
             raise TypeError(f"{function!r} returns an object that can be consumed only once")
 
         @functools.wraps(function)
-        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        def wrapper(*args: Any, **kwargs: Any) -> T:
             key = function, typedkey(*args, **kwargs)
             target = context.current() if cache is None else cache
             return target.get_or_create(key, lambda: function(*args, **kwargs))

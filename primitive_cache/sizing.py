@@ -12,7 +12,8 @@ MEMORY_SHARE = 1 / 32
 START, FLOOR, CEILING = 256, 64, 65_536
 
 # Entries must earn their place. At this size, growth takes one return per new key, and the price
-# goes with the cube of the size: with ever new shapes, a large cache saves little and pins the heap.
+# goes with the cube of the size: with ever new shapes, a large cache saves little and pins the
+# heap.
 _PAR_SIZE = 1536
 _GHOSTS_PER_ENTRY, _FEWEST_GHOSTS = 8, 8192
 _EPOCH_PER_ENTRY, _SHORTEST_EPOCH = 6, 8192

@@ -15,7 +15,8 @@ _HEAD = 1 << 16  # The format shows within this many characters.
 
 
 def read(path: str | os.PathLike[str], limit: int | None = None, name: str = "") -> Stream:
-    collector = Collector(name or os.fspath(path), limit, warnings := [])
+    warnings: list[str] = []
+    collector = Collector(name or os.fspath(path), limit, warnings)
     try:
         blocks = textfile.blocks(path, warnings)
         head, text = [], ""

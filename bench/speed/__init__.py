@@ -1,1 +1,1 @@
-"""Speed and memory beside peers: `python -m primitive_cache.bench.speed`. See docs/benchmarks.md."""
+"""Speed and memory beside peers: `python -m primitive_cache.bench.speed`."""

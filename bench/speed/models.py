@@ -104,7 +104,7 @@ class Workload(NamedTuple):
     requests: Callable[[Sizes], Iterator[Request]]
     #: Runs the model on a request.
     answer: Callable[..., Any]
-    count: int
+    request_count: int
 
 
 #: Photos are halved, recordings quartered, and LLM token counts divided by 8.

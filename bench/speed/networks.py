@@ -32,7 +32,7 @@ from primitive_cache.torch import optimize
 
 def _requests(name: str, sizes: Sizes) -> Iterator[Request]:
     torch.manual_seed(0)
-    return itertools.islice(WORKLOADS[name].requests(sizes), WORKLOADS[name].count)
+    return itertools.islice(WORKLOADS[name].requests(sizes), WORKLOADS[name].request_count)
 
 
 def _error(result: Any, expected: Any) -> float:

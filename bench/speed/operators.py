@@ -37,7 +37,7 @@ def _resnet50() -> list[tuple[int, int, int, int, int]]:
 @torch.inference_mode()
 def tiny() -> None:
     x, w, b = _random(1, 8, 8, 8), _random(8, 8, 3, 3), _random(8)
-    tensors = list(map(torch.from_numpy, (x, w, b)))
+    tensors = torch.from_numpy(x), torch.from_numpy(w), torch.from_numpy(b)
     ours, *others = race(
         partial(pc.Conv2d(w, b, padding=1), x),
         partial(torch.mkldnn_convolution, *tensors, (1, 1), (1, 1), (1, 1), 1),

@@ -57,7 +57,8 @@ class Sizes:
             known = [name for name in table.dtype.names or () if name in _QUANTILES]
             if not known or not len(table) or not all((table[name] >= 1).all() for name in known):
                 raise InputError(
-                    f"{path}: needs commas, and positive numbers under one of {', '.join(_QUANTILES)}"
+                    f"{path}: needs commas, and positive numbers under one of "
+                    + ", ".join(_QUANTILES)
                 )
             self._columns |= {name: table[name].astype(int) for name in known}
 

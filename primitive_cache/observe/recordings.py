@@ -99,7 +99,7 @@ def _check_version(header: dict[str, Any]) -> None:
         raise InputError("has a damaged header: it names no format version")
     if version > VERSION:
         raise InputError(
-            f"has format version {version}, and this primitive-cache reads up to version {VERSION}: "
+            f"has format version {version}, but this primitive-cache reads up to {VERSION}: "
             "upgrade it"
         )
 

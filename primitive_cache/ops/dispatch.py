@@ -71,9 +71,12 @@ def run_carefully(
     for slot, array in enumerate(inputs):
         if array is None:
             continue
+        is_packed = slot == 1 and supply is not None  # Then no kernel reads it as it lies.
         if type(array) is not ndarray:
             inputs[slot] = array = arrays.adopt(operator.name_of(slot), array)
-        if type(array) is ndarray and not (array.flags.aligned and array.dtype.isnative):
+        if type(array) is ndarray and not (
+            is_packed or (array.flags.aligned and array.dtype.isnative)
+        ):
             inputs[slot] = array = arrays.dense_copy(array)
         if device is None:
             device, first = arrays.device_of(array), slot

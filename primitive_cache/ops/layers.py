@@ -67,7 +67,7 @@ class Layer(ABC):
         activation = dispatch.plain(activation)
         if activation is not None:
             read_activation(activation)
-        self._options = (*dispatch.plain(geometry), activation, True)
+        self._options: tuple[Any, ...] = (*dispatch.plain(geometry), activation, True)
         self._load(weight, bias)
 
     def __call__(self, input: Array, residual: Array = None, *, out: Array = None) -> Array:
@@ -101,7 +101,8 @@ class Layer(ABC):
 
     def __repr__(self) -> str:
         weight = self._weights.weight
-        return f"<{type(self).__name__} {weight.shape} {weight.dtype}, activation={self._options[-2]!r}>"
+        activation = f"activation={self._options[-2]!r}"
+        return f"<{type(self).__name__} {weight.shape} {weight.dtype}, {activation}>"
 
     @abstractmethod
     def _outputs(self, weight: Dims) -> int:

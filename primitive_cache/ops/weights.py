@@ -15,7 +15,10 @@ from primitive_cache.ops.rules import Key
 
 
 class Weights:
-    """Never changes, but for gaining packed copies. A layer swaps the whole object."""
+    """Never changes, but for gaining packed copies. A layer swaps the whole object.
+
+    `weight` must be dense, in any order of axes, since packing reads it as it lies.
+    """
 
     def __init__(
         self, name: str, options: tuple[Any, ...], weight: Array, bias: Array, owned: bool

@@ -124,7 +124,7 @@ def summary(model: nn.Module) -> str:
 
 
 def repack(model: nn.Module) -> None:
-    """Drop the packed weights, so that a write that PyTorch cannot see, as through `.data`, counts."""
+    """Drop the packed weights, after a write that PyTorch cannot see, such as through `.data`."""
     for module in model.modules():
         forward = vars(module).get("forward")
         if isinstance(forward, LayerForward):

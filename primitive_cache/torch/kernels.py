@@ -121,7 +121,9 @@ class Kernel:
             state.weight_is_channels_last if state else is_channels_last(self.module.weight)
         )
 
-    def run(self, x: Any, residual: Any = None, channels_last: bool | None = None) -> Tensor | None:
+    def run(
+        self, x: Any, residual: Any = None, *, channels_last: bool | None = None
+    ) -> Tensor | None:
         """Return the result, or None for a call that must go to PyTorch.
 
         A convolution's result has the layout that PyTorch's would, unless `channels_last` is given.
@@ -198,12 +200,11 @@ class Kernel:
             weight = weight.T  # GPT-2 stores (in, out).
         name, geometry = ("convolution", stamp[-1:]) if self.is_convolution else ("linear", [])
         options = dispatch.plain((*geometry, self.activation, True))
-        shared = [None if t is None else _share(t) for t in (weight, bias)]
-        # Packing reads the weights as they lie, so they must be dense. Those mapped from a file
-        # may also be misaligned.
-        if not all(a is None or (a.flags.aligned and _is_dense(a)) for a in shared):
-            shared, owned = [None if a is None else arrays.dense_copy(a) for a in shared], True
-        weights = Weights(name, options, shared[0], shared[1], owned)
+        array = _share(weight)
+        if not array.transpose(np.argsort(array.strides)).flags.f_contiguous:
+            array, owned = arrays.dense_copy(array), True
+        bias = None if bias is None else arrays.dense_copy(_share(bias))
+        weights = Weights(name, options, array, bias, owned)
         row_major = weights.with_options((*options, True))
         return _State(
             stamp, [*tensors, *(t.detach() for t in tensors)], weights, row_major, was_channels_last
@@ -213,10 +214,6 @@ class Kernel:
 def _share(tensor: Tensor) -> Any:
     # `tensor.numpy()` would forbid resizing the caller's tensor from then on.
     return np.from_dlpack(_Capsule(torch.to_dlpack(tensor)))  # type: ignore[attr-defined]
-
-
-def _is_dense(array: Any) -> bool:
-    return bool(array.transpose(np.argsort(array.strides)).flags.f_contiguous)
 
 
 class _Capsule(NamedTuple):
@@ -235,7 +232,7 @@ def _fold(module: Any, weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[
     shape = (
         (groups, 1, weight.shape[1]) if module.transposed else (groups, len(weight) // groups, 1)
     )
-    scaled = weight.unflatten(0, (groups, -1)) * scale.view(*shape, *ones)
+    scaled = weight.reshape(groups, -1, *weight.shape[1:]) * scale.view(*shape, *ones)
     return scaled.flatten(0, 1), shift if norm.bias is None else shift + norm.bias
 
 

@@ -36,6 +36,7 @@ def gpus() -> list[str]:
     if not found:
         raise UnsupportedError(f"CuPy {cupy.__version__} finds no GPU")
     return [
-        f"{gpu['name'].decode()} (sm_{gpu['major']}{gpu['minor']}, {gpu['totalGlobalMem'] >> 20:,} MiB)"
+        f"{gpu['name'].decode()} (sm_{gpu['major']}{gpu['minor']}, "
+        f"{gpu['totalGlobalMem'] >> 20:,} MiB)"
         for gpu in found
     ]

@@ -59,7 +59,7 @@ def dtypes() -> tuple[str, ...]:
 
 
 def create(descriptor: descriptors.Descriptor, result: Tensor) -> OneDnnPlan:
-    """Compile `descriptor`. `result` is the array that the caller sees, of which `dst` is a view."""
+    """Compile `descriptor`. Its `dst` is a view of `result`, which the caller sees."""
     lib = library.load()
     with lib.gate:
         program = Program(lib)

@@ -53,7 +53,7 @@ class Program(Staging):
     def add(
         self,
         choice: Choice,
-        inputs: Mapping[int, Tensor | Buffer | None],
+        inputs: Mapping[Any, Tensor | Buffer | None],
         outputs: Mapping[int, Tensor | Buffer],
         sweep: Sequence[tuple[int, ...]] | None = None,
     ) -> None:
@@ -141,6 +141,8 @@ class _Packing:
     def pack(self, weight: NDArray[Any]) -> _Packed:
         """Copy weights with the descriptor's strides. The reorder runs once, so it is not kept."""
         lib = self._lib
+        if not weight.flags.aligned:  # As those mapped from a file may be.
+            weight = weight.copy(order="K")
         packed = _Packed(self.nbytes)
         with lib.gate:
             program = Program(lib)

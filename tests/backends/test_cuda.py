@@ -1,0 +1,186 @@
+"""What the CUDA backend asks of CuPy, seen through the stand-in. Values are in `tests/ops`."""
+
+import ctypes
+import json
+from importlib import metadata
+
+import numpy as np
+import pytest
+
+import primitive_cache as pc
+from primitive_cache.backends.cuda import operators
+from primitive_cache.backends.cuda.steps import Launch
+from primitive_cache.bench import catalog, live
+from primitive_cache.bench.cli import main
+from primitive_cache.bench.rows import Setup
+from primitive_cache.ops import dispatch, rules
+from support import reference
+from support.cases import CASES, Draw
+from support.devices import Backend, each_array
+
+
+@pytest.fixture
+def cupy(emulated_cupy):
+    return emulated_cupy
+
+
+def ones(cupy, *shape):
+    return cupy.full(shape, 1, np.float32)
+
+
+def events(cupy):
+    kinds = [kind for kind, _ in cupy.log]
+    cupy.log.clear()
+    return kinds
+
+
+def test_a_hit_only_launches_and_on_the_current_stream(cupy):
+    x, conv = ones(cupy, 1, 4, 6, 6), pc.Conv2d(ones(cupy, 4, 4, 3, 3), ones(cupy, 4))
+    conv(x)
+    events(cupy)
+    with cupy.cuda.Stream() as stream:
+        conv(x)
+    assert set(cupy.log) == {("launch", stream.ptr), ("gemm", stream.ptr)}
+
+
+def test_one_compile_serves_many_shapes(cupy):
+    for rows in range(1, 20):
+        pc.softmax(ones(cupy, rows, 65 + rows))
+    assert (events(cupy).count("compile"), pc.stats().misses) == (1, 19)
+
+
+def test_eviction_frees_modules_and_workspaces_after_their_work(cupy, cache):
+    before = pc.memory().device.current
+    cache.resize(1)
+    with cupy.cuda.Stream() as stream:
+        pc.conv1d(ones(cupy, 1, 2, 9), ones(cupy, 3, 2, 3))
+    assert pc.memory().device.current - before > 1 << 20
+    events(cupy)
+    cache.clear()
+    assert cupy.log[0] == ("synchronize", stream.ptr)
+    assert sorted(set(events(cupy))) == ["free", "synchronize", "unload"]
+    assert pc.memory().device.current == before
+
+
+def test_results_stay_on_their_device_and_mixing_is_an_error(cupy):
+    with cupy.cuda.Device(1):
+        far = ones(cupy, 3)
+    assert [pc.relu(x).device.id for x in (far, ones(cupy, 3), far)] == [1, 0, 1]
+    assert pc.stats().misses == 2
+    with pytest.raises(ValueError, match="other is on cuda:0, but input is on cuda:1"):
+        pc.add(far, ones(cupy, 3))
+    with pytest.raises(ValueError, match="weight is on cuda:0, but input is on cpu"):
+        pc.Linear(ones(cupy, 3, 3))(np.ones(3, np.float32))
+    with pytest.raises(ValueError, match="out is on cpu"):
+        pc.relu(far, out=np.ones(3, np.float32))
+
+
+def test_a_large_convolution_is_unfolded_in_parts(cupy, monkeypatch):
+    monkeypatch.setattr(operators, "_UNFOLD_BYTES", 4000)
+    gpu, x, w = Backend(cupy, "float32"), Draw(0).array(2, 40, 9, 9), Draw(1).array(6, 20, 3, 3)
+    gpu.check(pc.conv2d(gpu.put(x), gpu.put(w), groups=2), reference.conv2d(x, w, groups=2))
+    assert events(cupy).count("gemm") == 49
+
+
+def test_the_benchmark_replays_a_stream_and_info_lists_the_gpus(cupy, tmp_path, capsys):
+    row = live.replay(catalog.load("loop", 30), Setup("lru", 4), "cuda", lambda count: None)
+    assert (row.misses, row.unbuilt_lookups, events(cupy).count("gemm")) == (30, 0, 30)
+    assert main(["info", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["cuda"]["gpus"]) == 2
+
+
+@pytest.mark.parametrize("name", catalog.REAL)
+def test_all_forward_primitives_of_the_real_streams_have_a_cuda_form(name):
+    from primitive_cache.bench import calls, problems
+
+    for problem in map(problems.Problem.parse, catalog.load(name, 2000).names):
+        if not problem.propagation.startswith("backward"):
+            assert operators.assemble(
+                rules.describe(calls.as_call(problem, "cuda:0")).descriptor
+            ).steps
+
+
+def test_device_memory_is_flat_over_2000_shapes(real_cupy):
+    conv, held = pc.Conv2d(ones(real_cupy, 8, 4, 3, 3), padding=1), []
+    with pc.use(pc.PrimitiveCache(size=16)):
+        for index in range(2000):
+            conv(ones(real_cupy, 1, 4, 8 + index % 45, 8 + index // 45))
+            held.append(pc.memory().device.current)
+    assert max(held[200:]) <= max(held[:200]) + (4 << 20)
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        files = metadata.files("nvidia-cuda-nvrtc-cu12")
+    except metadata.PackageNotFoundError:
+        pytest.skip("NVIDIA's NVRTC wheel is not installed")
+    (path,) = (file.locate() for file in files if file.name == "libnvrtc.so.12")
+    (builtins,) = path.parent.glob("libnvrtc-builtins.so.*")
+    ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(str(path))
+
+
+def sources(monkeypatch):
+    """Return the kernels of a spread of calls. Nothing is allocated, so some can be vast."""
+    found = {}
+
+    def collect(name, options, place, inputs, out, supply):
+        key = name, options, "cuda:0", *map(dispatch.signature, inputs), None
+        for step in operators.assemble(rules.describe(key).descriptor).steps:
+            if isinstance(step, Launch):
+                found[step.source] = step.kernel
+
+    monkeypatch.setattr(dispatch, "_run_on", collect)
+    for index, (make, name, _) in enumerate(CASES.values()):
+        if "transpose" not in name and name != "reshape":
+            args, options = make(Draw(index), name)
+            getattr(pc, name)(
+                *each_array(Backend(np, ["float32", "float16"][index % 2]).put, args), **options
+            )
+
+    def shaped(dtype, *shape):
+        return np.lib.stride_tricks.as_strided(
+            np.zeros(1, dtype), shape, np.cumprod([np.dtype(dtype).itemsize, *shape[:0:-1]])[::-1]
+        )
+
+    for dtype in ("float32", "float16"):
+        for batch in (2, 2**20):
+            maps = shaped(dtype, batch, 16, 16, 16)
+            for weight, groups in (
+                (shaped(dtype, 16, 1, 3, 3), 16),
+                (shaped(dtype, 8, 16, 3, 3), 1),
+            ):
+                pc.conv2d(maps, weight, shaped(dtype, len(weight)), groups=groups)
+            pc.interpolate(maps, 5)
+            for columns in (4096, 200_000):
+                pc.softmax(shaped(dtype, batch, columns))
+    return found
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_with_nvrtc(nvrtc, monkeypatch, arch):
+    found = sources(monkeypatch)
+    assert set(found.values()) == {"map", "transpose", "rows", "window", "blend"}
+    assert {kernel for source, kernel in found.items() if "#define WIDE 1" in source} == set(
+        found.values()
+    )
+    # CuPy adds the last option to ours.
+    options = (ctypes.c_char_p * 3)(
+        b"--std=c++17", f"-arch={arch}".encode(), b"--device-as-default-execution-space"
+    )
+    for source in found:
+        program, size, log = (
+            ctypes.c_void_p(),
+            ctypes.c_size_t(),
+            ctypes.create_string_buffer(1 << 20),
+        )
+        assert (
+            nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"", 0, None, None)
+            == 0
+        )
+        status = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        nvrtc.nvrtcGetProgramLog(program, log)
+        nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+        assert status == 0 and size.value, log.value.decode()

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+import primitive_cache as pc
+from primitive_cache.bench import catalog, live, ranking, readers
+from primitive_cache.bench.devices import Cpu
+from primitive_cache.bench.readers import verbose
+from primitive_cache.bench.rows import Row, Setup
+from primitive_cache.bench.stream import family
+from support import python
+from support.logs import PREFIX, log
+
+
+def replay(stream):
+    return live.replay(stream, Setup("lru", 8), "cpu", lambda count: None)
+
+
+@pytest.mark.parametrize("name", catalog.REAL)
+def test_every_kind_of_primitive_in_the_real_streams_is_rebuilt(name):
+    device, names = Cpu(), catalog.load(name).names
+    for key in {*{family(key): key for key in names}.values(), *names[:: len(names) // 40]}:
+        device.prepare(built := device.build(key))
+        device.run(built)
+        assert family(key)[0] in built.plan.implementation
+
+
+def test_onednn_itself_logs_the_same_problems_again():
+    done = python(
+        """
+        from primitive_cache.bench import catalog, devices
+        for name in catalog.REAL:
+            for key in catalog.load(name, 400).names[::3]:
+                print("wanted", key, flush=True)
+                devices.Cpu().build(key)
+    """,
+        ONEDNN_VERBOSE="2",
+    )
+    for part in done.stdout.split("wanted ")[1:]:
+        wanted, made = part.partition("\n")[0].split(","), verbose.events(part)[-1][2].split(",")
+        assert (made[1], made[3], made[7]) == (wanted[1], wanted[3], wanted[7])
+
+
+def test_what_cannot_be_rebuilt_is_counted(tmp_path):
+    strange = (
+        f"{PREFIX}create:cache_miss,cpu,rnn,ref,forward_inference,src:f32::blocked:a::f0,,,l1t2,1\n"
+    )
+    (path := tmp_path / "log").write_text(log([8, 10**11, 8]) + strange * 2)
+    row = replay(readers.read(path))
+    assert (row.misses, row.unbuilt_lookups) == (3, 3)
+    assert "3 of 5 lookups could not be rebuilt" in ranking.unbuilt([row])[0]
+    assert row.unbuilt == {
+        "reorder: it is larger than 2 GiB": 1,
+        "rnn: replay does not know 'rnn'": 2,
+    }
+
+
+def test_our_own_recordings_are_replayed(tmp_path):
+    x = np.ones((2, 3, 9, 9), np.float32)
+    with pc.record(path := tmp_path / "run"):
+        pc.cat([pc.interpolate(pc.Conv2d(x[:, :, :3, :3])(x), 5)] * 2)
+    row = replay(readers.read(path))
+    assert (row.lookups, row.unbuilt_lookups) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("avoidable", "first", "verdict"),
+    [
+        (3.0, 1.0, "a wins: 2 s of creation and bookkeeping, 50% less than b"),
+        (1.02, 1.0, "a tie between a and b"),
+        (1.2, 1.4, "a tie"),
+    ],
+)
+def test_a_difference_within_the_noise_is_a_tie(avoidable, first, verdict):
+    def row(policy, avoidable, first):
+        return Row(
+            "s", policy, 8, None, "live", 9, 3, 1, 8, 0, avoidable + first, avoidable, 0.0, 8, 0
+        )
+
+    assert (
+        verdict
+        in ranking.verdicts(
+            [row("a", 1.0, 1.0), row("b", avoidable, first), row("unbounded", 0, 0.5)]
+        )[0]
+    )

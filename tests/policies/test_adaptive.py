@@ -1,0 +1,90 @@
+"""The default against LRU. These are simulated costs, so they do not vary from run to run."""
+
+import functools
+import statistics
+
+import numpy as np
+import pytest
+
+from primitive_cache import PrimitiveCache
+from primitive_cache.bench import catalog, simulator, synthetic
+from primitive_cache.bench.distances import Curve, reuse_distances
+from primitive_cache.bench.rows import Setup
+from primitive_cache.bench.stream import Stream
+from primitive_cache.policies.adaptive import Adaptive
+from support import python
+
+SIZES = 64, 256, 1024
+
+
+@functools.cache
+def load(name):
+    stream = catalog.load(name).smoothed() if name in catalog.REAL else catalog.load(name)
+    return stream, Curve.of(reuse_distances(stream.ids), stream.costs)
+
+
+def test_it_avoids_30_percent_of_what_lru_could_on_the_real_streams():
+    ratios = []
+    for stream, lru in map(load, catalog.REAL):
+        for size in SIZES:
+            row = simulator.run(stream, Setup("adaptive", size))
+            assert row.creation_seconds <= 1.05 * lru.at(size)[1]
+            if avoidable := lru.at(size)[1] - lru.at(-1)[1]:
+                ratios.append(row.avoidable_seconds / avoidable)
+    assert statistics.mean(ratios) <= 0.70
+
+
+@pytest.mark.parametrize("name", synthetic.PATTERNS)
+def test_it_stays_within_5_percent_of_lru_on_the_synthetic_streams(name):
+    stream, lru = load(name)
+    for size in SIZES:
+        assert (
+            simulator.run(stream, Setup("adaptive", size)).creation_seconds
+            <= 1.05 * lru.at(size)[1]
+        )
+
+
+@pytest.mark.parametrize(("keys", "size"), [(55, 64), (230, 256)])
+def test_a_new_phase_of_a_loop_costs_no_extra_pass(keys, size):
+    ids = np.concatenate([np.arange(8 * keys) % keys + keys * phase for phase in range(3)])
+    stream = Stream("", ids, np.ones(len(ids)), np.ones(len(ids), int), [])
+    assert simulator.run(stream, Setup("adaptive", size)).misses <= 1.05 * 3 * keys
+
+
+@pytest.mark.parametrize("name", catalog.REAL)
+def test_auto_creates_no_more_than_lru_at_1024(name):
+    stream, lru = load(name)
+    row = simulator.run(stream, Setup("adaptive", "auto", 768 << 20))
+    assert row.creation_seconds <= lru.at(1024)[1] * (1 + 1e-9)
+
+
+def test_it_keeps_what_is_costly_and_under_a_byte_limit_what_is_small():
+    def favoured(cache, **options):
+        for key in np.random.default_rng(0).integers(0, 200, 20_000).tolist():
+            cache.get_or_create(key, int, **{name: pair[key % 2] for name, pair in options.items()})
+        return sum(key in cache for key in range(0, 200, 2)) / len(cache)
+
+    assert favoured(PrimitiveCache(size=60), cost_seconds=(1, 0.01)) > 0.8
+    assert (
+        favoured(PrimitiveCache(size=-1, max_bytes=3000), cost_seconds=(1, 1), nbytes=(10, 100))
+        > 0.75
+    )
+
+
+def test_what_it_remembers_is_bounded():
+    cache = PrimitiveCache(size=20, policy=(policy := Adaptive()))
+    for key in range(5000):
+        cache.get_or_create(key, int)
+    assert len(policy._evicted) <= 16 * 20 and len(policy._value) <= 20 >= len(policy._recency)
+
+
+def test_every_policy_is_deterministic_whatever_the_hash_seed():
+    code = """
+        from primitive_cache.policies import registry
+        for name in registry.names():
+            cache = pc.PrimitiveCache(size=30, policy=name)
+            for key in np.random.default_rng(0).zipf(1.2, 5000).tolist():
+                cache.get_or_create(str(key), int, cost_seconds=1 + key % 3)
+            print(cache.stats())
+    """
+    assert python(code, PYTHONHASHSEED="1").stdout == python(code, PYTHONHASHSEED="2").stdout

@@ -1,0 +1,131 @@
+"""The package's shape: imports, the wheel and the docs."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import primitive_cache as pc
+from support import ROOT, python
+
+# Each part may import those that come after it, and no others.
+ORDER = [
+    "bench",
+    "torch",
+    "observe",
+    "ops",
+    "backends",
+    "taps",
+    "descriptors",
+    "tensors",
+    "memoize",
+    "context",
+    "cache",
+    "flights",
+    "ledger",
+    "sizing",
+    "limits",
+    "events",
+    "accounting",
+    "envconfig",
+    "policies",
+]
+SOURCES = [
+    path
+    for folder in ("primitive_cache", "bench", "policies", "envconfig")
+    for path in (ROOT / folder).rglob("*.py")
+    if path.resolve() == path
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in SOURCES:
+        part = (
+            path.relative_to(ROOT)
+            .with_suffix("")
+            .as_posix()
+            .removeprefix("primitive_cache/")
+            .split("/")[0]
+        )
+        for name in imports(path):
+            package, *inside = name.split(".")
+            assert package not in ("bench", "policies", "envconfig"), f"{path} imports {name} bare"
+            if package == "primitive_cache" and inside and part in ORDER:
+                assert ORDER.index(inside[0]) >= ORDER.index(part), f"{path} imports {name}"
+                assert part != "backends" or inside[0] not in ("cache", "context", "ledger")
+
+
+def test_no_module_has_a_public_functions_name():
+    assert not {path.stem for path in SOURCES} & set(pc.__all__)
+
+
+def test_import_loads_nothing_heavy_and_ignores_the_users_modules(tmp_path):
+    for name in ("policies", "bench", "envconfig"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    python(
+        """
+        assert pc.PrimitiveCache().get_or_create(1, int) == 0
+        assert not {"pydantic", "torch", "cupy", "matplotlib"} & sys.modules.keys()
+        assert "libdnnl" not in open("/proc/self/maps").read()
+        import primitive_cache.bench.cli
+        pc.relu(rand(2))
+    """,
+        cwd=tmp_path,
+    )
+
+
+def test_the_wheel_holds_every_source_file_even_without_the_symlinks(tmp_path):
+    listing = subprocess.run(["git", "ls-files"], cwd=ROOT, capture_output=True, text=True)
+    if listing.returncode:
+        pytest.skip("this is not a git checkout")
+    tracked = [name for name in listing.stdout.splitlines() if not (ROOT / name).is_symlink()]
+    for name in tracked:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation"],
+        cwd=tmp_path,
+        check=True,
+        capture_output=True,
+    )
+    expected = {
+        "primitive_cache/" + name.removeprefix("primitive_cache/")
+        for name in tracked
+        if name.split("/")[0] in ("primitive_cache", "bench", "policies", "envconfig")
+    }
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_docs_name_every_public_name_and_their_links_lead_somewhere():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in pc.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["README.md", "docs/cache.md", "docs/operators.md", "docs/policies.md", "docs/pytorch.md"],
+)
+def test_the_docs_examples_run(tmp_path, name):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+    assert blocks
+    python("\n".join(blocks), cwd=tmp_path)

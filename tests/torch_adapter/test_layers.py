@@ -1,0 +1,214 @@
+import copy
+import gc
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+import primitive_cache as pc
+from primitive_cache.torch import optimize, repack, summary
+from support.cases import Draw, convolution
+from support.torches import assert_same, compare, lookups, trained
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::FutureWarning", "ignore::UserWarning", "ignore::DeprecationWarning"
+)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d])
+def test_convolutions_give_eagers_values_and_strides(kind):
+    for seed in range(60):
+        draw, transposed = Draw(seed), "Transpose" in kind.__name__
+        (x, weight, bias), options = convolution(draw, int(kind.__name__[-2]), transposed)
+        channels = weight.shape[1] * options["groups"], len(weight)
+        if not transposed and x.size:
+            options["padding_mode"] = draw.pick("zeros", "zeros", "replicate")
+        model = kind(
+            *channels[:: -1 if transposed else 1],
+            weight.shape[2:],
+            bias=bias is not None,
+            **options,
+        )
+        x = torch.tensor(x, dtype=torch.float32)
+        if x.dim() == weight.ndim and draw.pick(0, 1):
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+        if weight.ndim == 4 and draw.pick(0, 0, 1):
+            model.to(memory_format=torch.channels_last)
+        compare(optimize(model), model, x, ours=1)
+
+
+@pytest.fixture(params=[False, True], ids=["layers", "fused"])
+def pair(request):
+    model = trained(
+        nn.Sequential(nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(6, 5))
+    )
+    return optimize(model, fuse=request.param), model, torch.randn(2, 4, 8)
+
+
+def test_the_original_is_left_alone(pair):
+    fast, model, x = pair
+    compare(model, model, x, ours=0)
+    assert list(fast.state_dict()) == list(model.state_dict()) and type(fast) is type(model)
+    assert optimize(model, inplace=True) is model and optimize(model, inplace=True) is model
+    compare(fast, model, x, ours=4)
+
+
+CHANGES = {
+    "in place": lambda m: m[0].weight.mul_(2),
+    "bias": lambda m: m[3].bias.add_(1),
+    "statistics": lambda m: m[1].running_var.add_(1),
+    "training step": lambda m: (m.train()(torch.arange(64.0).view(2, 4, 8)), m.eval()),
+    "state dict": lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
+    "assigned state": lambda m: m.load_state_dict(
+        {k: v * 2 for k, v in m.state_dict().items()}, assign=True
+    ),
+    "new data": lambda m: setattr(m[3].weight, "data", torch.ones(5, 6)),
+    "expanded data": lambda m: setattr(m[3].weight, "data", torch.arange(6.0).expand(5, 6)),
+    "misaligned data": lambda m: setattr(
+        m[3].weight,
+        "data",
+        torch.frombuffer(
+            bytearray(b"?" + np.arange(30, dtype="f4").tobytes()), dtype=torch.float32, offset=1
+        )
+        .view(6, 5)
+        .T,
+    ),
+    "no bias": lambda m: setattr(m[0], "bias", None),
+    "option": lambda m: setattr(m[1], "eps", 0.5),
+    "new child": lambda m: m.__setitem__(2, nn.Tanh()),
+    "hook": lambda m: m[0].register_forward_hook(lambda module, args, y: y + 1),
+    "train": lambda m: m.train(),
+    "parametrized": lambda m: parametrize.register_parametrization(m[0], "weight", nn.Tanh()),
+    "shared memory": lambda m: m.share_memory(),
+    "through data": lambda m: (m[0].weight.data.mul_(2), m[1].weight.data.add_(1), repack(m)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_after_the_first_call_takes_effect(pair, change):
+    fast, model, x = pair
+    compare(fast, model, x, ours=2)
+    with torch.no_grad():
+        change(fast), change(model)
+    compare(fast, model, x)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_fast_and_has_weights_of_its_own(pair, clone):
+    fast, model, x = pair
+    compare(fast, model, x)
+    twin = clone(fast)
+    nn.init.zeros_(fast[0].weight)
+    compare(twin, model, x, ours=2)
+    assert "forward" not in vars(twin) or all(
+        snapshot.holds() for snapshot in twin.forward._snapshots
+    )
+
+
+def test_gradients_autocast_and_other_dtypes_go_to_pytorch(pair):
+    fast, model, x = pair
+    for each in (fast, model):
+        each(x).sum().backward()
+    assert_same(fast[0].weight.grad, model[0].weight.grad)
+    assert lookups() == 0
+    with torch.autocast("cpu"):
+        compare(fast, model, x, ours=0)
+    compare(torch.vmap(fast), torch.vmap(model), x[None], ours=0)
+    with torch.no_grad():
+        compare(torch.jit.trace(fast, x), model, x + 1)
+    compare(fast.double(), model.double(), x.double(), ours=0)
+
+
+def test_errors_are_pytorchs(pair):
+    with torch.no_grad(), pytest.raises(RuntimeError, match="to have 4 channels"):
+        pair[0](torch.ones(2, 3, 8))
+
+
+def test_nan_is_not_hidden_and_the_input_stays_resizable(pair):
+    fast, model, x = pair
+    x[0, 0, 0] = torch.nan
+    compare(fast, model, x, ours=2)
+    with torch.inference_mode():
+        fast(x)
+    assert x.resize_(1000).shape == (1000,)
+
+
+def test_the_thread_count_is_pytorchs(pair, cache):
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            compare(*pair)
+    finally:
+        torch.set_num_threads(threads)
+    assert [key[2] for key in cache._slots] == [1, 1, 3, 3]
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("normalize", [nn.utils.weight_norm, parametrizations.weight_norm])
+def test_weight_norm(normalize, fuse):
+    model, x = nn.Sequential(normalize(nn.Conv1d(4, 4, 3)), nn.GELU()), torch.randn(1, 4, 9)
+    fast = optimize(model, fuse=fuse)
+    for _ in range(2):
+        compare(fast, model, x, ours=1)
+        for parameter in (*fast.parameters(), *model.parameters()):
+            parameter.detach().add_(0.5)
+
+
+def test_what_is_left_is_reported_with_its_reason():
+    class Own(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    class Plain(nn.Linear):
+        pass
+
+    model = nn.Sequential(
+        Own(4, 4), nn.Linear(4, 4), parametrizations.orthogonal(nn.Linear(4, 4)), Plain(4, 4)
+    )
+    model[1].register_forward_pre_hook(lambda module, args: args[0] + 1)
+    compare(fast := optimize(model), model, torch.randn(3, 4), ours=1)
+    for phrase in (
+        "own forward [1]: 0",
+        "has hooks [1]: 1",
+        "unknown parametrization [1]: 2",
+        "replaced Linear [1]: 3",
+    ):
+        assert phrase in summary(fast)
+    with torch.inference_mode():
+        assert "inference mode" in summary(optimize(nn.Linear(4, 4), inplace=True))
+        assert "replaced" in summary(optimize(nn.Linear(4, 4)))
+
+
+def test_packed_weights_are_counted_and_freed():
+    gc.collect()
+    before, model = pc.memory().weights.current, nn.Linear(256, 256)
+    compare(fast := optimize(model), model, torch.randn(3, 256))
+    assert pc.memory().weights.current - before == model.weight.nbytes
+    del fast
+    gc.collect()
+    assert pc.memory().weights.current == before
+
+
+def test_transformers_with_tied_weights():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=50)
+    ).eval()
+    fast, tokens = optimize(model), torch.randint(50, (2, 7))
+    for _ in range(2):
+        compare(lambda x: fast(x).logits, lambda x: model(x).logits, tokens, ours=9)
+        for each in (fast, model):
+            each.transformer.wte.weight.detach().mul_(3)
+    generated = [
+        each.generate(tokens[:1], max_new_tokens=4, pad_token_id=0) for each in (fast, model)
+    ]
+    assert_same(*generated)
