@@ -65,6 +65,7 @@ class Ledger:
         self.creation_seconds = 0.0
         self.size = 0
         self.max_bytes = self._given_max_bytes = max_bytes
+        self._par_size = sizing.PAR_SIZE
         self.auto: sizing.AutoSize | None = None
         self.resize(size)
         policy._in_use = True
@@ -130,7 +131,7 @@ class Ledger:
             self.auto, self.size = None, size
         else:
             if self.auto is None:
-                self.auto = sizing.AutoSize()
+                self.auto = sizing.AutoSize(self._par_size)
                 for entry in self.entries:
                     entry._used = 0
             self.size = self.auto.size
@@ -145,11 +146,17 @@ class Ledger:
             self.auto.size = max(self.auto.size, min(count, sizing.CEILING))
             self._follow(self.auto)
 
+    def economize(self) -> None:
+        """Under `auto`, take more returning keys to grow."""
+        self._par_size = sizing.PAR_SIZE_BESIDE_PYTORCH
+        if self.auto:
+            self.auto.par_size = self._par_size
+
     def clear(self) -> None:
         """Drop every entry. These are not evictions."""
         self.flush()
         if self.auto:
-            self.auto = sizing.AutoSize()
+            self.auto = sizing.AutoSize(self._par_size)
         for entry in list(self.entries):
             self.policy.on_remove(entry)
             self._drop(entry)

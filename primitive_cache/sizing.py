@@ -14,7 +14,9 @@ START, FLOOR, CEILING = 256, 64, 65_536
 # Entries must earn their place. At this size, growth takes one return per new key, and the price
 # goes with the cube of the size: with ever new shapes, a large cache saves little and pins the
 # heap.
-_PAR_SIZE = 1536
+PAR_SIZE = 1536
+#: Between PyTorch's large buffers, an entry holds back several times its own size.
+PAR_SIZE_BESIDE_PYTORCH = 384
 _GHOSTS_PER_ENTRY, _FEWEST_GHOSTS = 8, 8192
 _EPOCH_PER_ENTRY, _SHORTEST_EPOCH = 6, 8192
 _QUIET = 2048  # After this many hits in a row, no more keys are expected.
@@ -29,7 +31,8 @@ class AutoSize:
     anything. Returns earn credit, new keys spend it, and a full cache grows while there is some.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, par_size: int) -> None:
+        self.par_size = par_size
         self.size = START
         self._clock = 0
         self._quiet = 0  # Hits since the last miss.
@@ -62,7 +65,7 @@ class AutoSize:
         self._quiet = 0
         self._lookups += 1
         entry._used = self._clock
-        price = (self.size / _PAR_SIZE) ** 3
+        price = (self.size / self.par_size) ** 3
         if mark(entry) in self._ghosts or mark(entry) in self._older_ghosts:
             self._comebacks += 1
             self._credit += 1

@@ -180,7 +180,6 @@ def memory(sizes: Sizes, names: Sequence[str], count: int) -> None:
         for label, variant, capacity in (
             ("optimize", "optimize", "1024"),
             ("eager, oneDNN's cache off", "eager", "0"),
-            ("eager", "eager", "1024"),
         ):
             with (
                 mock.patch.dict("os.environ", ONEDNN_PRIMITIVE_CACHE_CAPACITY=capacity),

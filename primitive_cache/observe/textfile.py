@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gzip
 import io
 import os
 import sys
@@ -70,9 +71,14 @@ def _chunks(path: str | os.PathLike[str], warnings: list[str]) -> Iterator[bytes
             stack.callback(os.close, number)
             raw = stack.enter_context(open(number, "rb", closefd=False))
             file = stack.enter_context(xopen(raw, "rb", threads=0))
+            if isinstance(file, gzip.GzipFile):
+                # xopen's faster readers drop what they have decoded when the data is cut short.
+                file = stack.enter_context(gzip.GzipFile(fileobj=raw))
             while chunk := file.read1(_CHUNK):  # type: ignore[attr-defined]
                 yield chunk
-    except EOFError:
+    except (EOFError, gzip.BadGzipFile) as error:
+        if "CRC" in str(error):
+            raise InputError(f"cannot be read: its data is damaged ({error})") from None
         warnings.append("the compressed data is cut short; what came before the cut was read")
     except Exception as error:  # Each decompressor has an error class of its own.
         reason = getattr(error, "strerror", None) or f"its data is damaged ({error})"

@@ -32,7 +32,7 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True) -> M:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     library.load()  # A missing library or a bad variable should be an error now, not a slow model.
-    context.current()
+    context.current()._ledger.economize()
     if not inplace:
         model = cast(M, tracing.clone(model))
     for module in model.modules():
@@ -105,7 +105,9 @@ def _fuse(
         layer = kernels.base_class(chain.kernel.module).__name__
         target = prefix + str(chain.nodes[0].target).partition(".")[2]
         notes.setdefault(f"fused {' + '.join([layer, *chain.absorbed])}", []).append(target)
-    if fused or compiler.relaid:
+    for function, *_ in compiler.standins.values():
+        notes.setdefault(f"replaced {function.__name__}", []).append(name)
+    if fused or compiler.relaid or compiler.standins:
         yield GraphForward(module, compiler.compile(), arity)
 
 

@@ -53,6 +53,8 @@ class Compiler:
             chain = self._grow(start)
             self.chains[chain.nodes[-1]] = chain
         self._inside = {node: chain for chain in self.chains.values() for node in chain.nodes}
+        found = ((n, self._read.standin(n)) for n in self._nodes if n not in self._inside)
+        self.standins = {node: standin for node, standin in found if standin}
         self._free = self._find_free()
         #: The values that may be channels-last where eager PyTorch's would not be.
         self.relaid: set[fx.Node] = set()
@@ -120,6 +122,10 @@ class Compiler:
         for node in self._nodes[1:]:  # The first is the tuple of inputs, in slot 0.
             if node in self.chains:
                 self._steps.append(self._fused(node, self.chains[node]))
+            elif node in self.standins:
+                function, *options = self.standins[node]
+                arguments = self._convert((node.args[0], *options))
+                self._steps.append(Step(self._slots[node], function, arguments, {}))
             elif node not in self._inside:
                 self._steps.append(self._plain(node))
         seen: set[int] = set()
@@ -157,14 +163,15 @@ class Compiler:
         )
 
     def _fused(self, node: fx.Node, chain: Chain) -> Step:
-        relaid = bool(self.relaid.intersection(chain.operands))
+        leader = int(chain.residual_is_first)
+        relaid = chain.operands[leader] in self.relaid
         layout: Any = None
         if node in self.relaid:
             layout = True
         elif chain.kernel.is_convolution and (relaid or chain.residual_is_first):
             layout = self._eager_format(node)
         operands = [self._slots[operand] for operand in chain.operands]
-        fused = Fused(chain.kernel, list(map(self._plain, chain.nodes)), operands, relaid)
+        fused = Fused(chain.kernel, list(map(self._plain, chain.nodes)), operands, leader, relaid)
         return Step(self._slots[node], fused, (layout, *map(Ref, operands)), {})
 
     def _eager_format(self, node: fx.Node) -> Ref:

@@ -153,11 +153,13 @@ class Kernel:
                         x, module._reversed_padding_repeated_twice, module.padding_mode
                     )
                 if channels_last is None:
-                    channels_last = x.dim() == 4 and self.keeps_channels_last(is_channels_last(x))
+                    channels_last = self.keeps_channels_last(
+                        is_channels_last(x[None] if x.dim() == 3 else x)
+                    )
                 weights = weights if channels_last else state.row_major
-            _follow_thread_count()
+            follow_thread_count()
             return torch.from_numpy(
-                layers.apply(weights, _share(x), None if residual is None else _share(residual))
+                layers.apply(weights, share(x), None if residual is None else share(residual))
             )
         except (ValueError, TypeError, RuntimeError, BufferError):
             return None  # PyTorch either can do it, or raises the error that its users expect.
@@ -200,10 +202,10 @@ class Kernel:
             weight = weight.T  # GPT-2 stores (in, out).
         name, geometry = ("convolution", stamp[-1:]) if self.is_convolution else ("linear", [])
         options = dispatch.plain((*geometry, self.activation, True))
-        array = _share(weight)
+        array = share(weight)
         if not array.transpose(np.argsort(array.strides)).flags.f_contiguous:
             array, owned = arrays.dense_copy(array), True
-        bias = None if bias is None else arrays.dense_copy(_share(bias))
+        bias = None if bias is None else arrays.dense_copy(share(bias))
         weights = Weights(name, options, array, bias, owned)
         row_major = weights.with_options((*options, True))
         return _State(
@@ -211,7 +213,7 @@ class Kernel:
         )
 
 
-def _share(tensor: Tensor) -> Any:
+def share(tensor: Tensor) -> Any:
     # `tensor.numpy()` would forbid resizing the caller's tensor from then on.
     return np.from_dlpack(_Capsule(torch.to_dlpack(tensor)))  # type: ignore[attr-defined]
 
@@ -241,7 +243,7 @@ def _set_threads() -> Any:
     return getattr(library.load().quick, "omp_set_num_threads", lambda count: None)
 
 
-def _follow_thread_count() -> None:
+def follow_thread_count() -> None:
     # Asking also makes PyTorch apply its setting to a new thread. The two differ only where
     # PyTorch and oneDNN have an OpenMP runtime each.
     if (count := torch.get_num_threads()) != dispatch.team_size():

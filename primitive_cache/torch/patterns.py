@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from primitive_cache.torch import guards
+from primitive_cache.torch import guards, standins
 
 _ADDITIONS = operator.add, operator.iadd, torch.add, "add", "add_"
 _IN_PLACE_ADDITIONS = operator.iadd, "add_"
@@ -109,6 +109,16 @@ class Reader:
             return _FUNCTIONS[kind](*node.args[1:], **node.kwargs)
         except (KeyError, TypeError):
             return None
+
+    def standin(self, node: fx.Node) -> tuple[Any, ...] | None:
+        """Return our function for a node without weights, and its arguments after the input."""
+        activation, m = self.activation(node), self.module(node)
+        for approximate, name in _GELUS.items():
+            if activation == name:
+                return standins.gelu, approximate
+        if self.kind(node) is nn.MaxPool2d and node.args and not m.return_indices:
+            return standins.max_pool2d, m.kernel_size, m.stride, m.padding, m.dilation, m.ceil_mode
+        return None
 
     def addend(self, node: fx.Node, value: fx.Node) -> fx.Node | None:
         """Return what `node` adds to `value`."""

@@ -66,17 +66,19 @@ class Fused:
     """A layer and the steps that it absorbs. Those run as they were if the kernel declines."""
 
     def __init__(
-        self, kernel: Kernel, originals: list[Step], operands: list[int], relaid: bool
+        self, kernel: Kernel, originals: list[Step], operands: list[int], leader: int, relaid: bool
     ) -> None:
         self.kernel = kernel
         self._originals = originals
         self._operands = operands
-        #: Whether an operand may be channels-last where eager PyTorch's would not be.
+        #: The operand whose layout the result follows: the input, or a residual that comes first.
+        self._leader = leader
+        #: Whether that may be channels-last where eager PyTorch's would not be.
         self._relaid = relaid
 
     def __call__(self, channels_last: bool | None, x: Any, *residual: Any) -> Any:
-        # A sum takes an unusual layout from its operand, and only PyTorch knows how.
-        if self._relaid or all(map(_is_usual, residual)):
+        # A sum takes even an unusual layout from its first operand, and only PyTorch knows how.
+        if self._relaid or not self._leader or _is_usual(residual[0], self.kernel.is_convolution):
             result = self.kernel.run(x, *residual, channels_last=channels_last)
             if result is not None:
                 return result
@@ -86,9 +88,10 @@ class Fused:
         return result
 
 
-def _is_usual(tensor: Any) -> bool:
+def _is_usual(tensor: Any, convolves: bool) -> bool:
     return guards.is_plain(tensor) and (
-        tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+        tensor.is_contiguous()
+        or (convolves and tensor.is_contiguous(memory_format=torch.channels_last))
     )
 
 

@@ -152,7 +152,7 @@ def sources(monkeypatch):
                 (shaped(dtype, 8, 16, 3, 3), 1),
             ):
                 pc.conv2d(maps, weight, shaped(dtype, len(weight)), groups=groups)
-            pc.interpolate(maps, 5)
+            pc.interpolate(maps, 5), pc.gelu(maps)
             for columns in (4096, 200_000):
                 pc.softmax(shaped(dtype, batch, columns))
     return found

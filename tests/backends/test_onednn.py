@@ -106,7 +106,7 @@ def test_evicted_primitives_leave_no_code_behind(call):
             return sum(int(end, 16) - int(start, 16) for start, end in spans)
         pc.set_default(cache := pc.PrimitiveCache(size=16))
         left = []
-        for shapes in (range(50), range(50, 400)):
+        for shapes in (range(0, 400, 9), range(400)):
             for n in shapes:
                 {call}
             full = code_bytes()

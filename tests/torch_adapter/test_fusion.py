@@ -14,7 +14,7 @@ def test_resnet_runs_as_one_primitive_per_layer(cache):
     torch.manual_seed(0)
     model = trained(ResNet18())
     fast = optimize(model)
-    compare(fast, model, torch.randn(2, 3, 40, 52) / 100, ours=21)
+    compare(fast, model, torch.randn(2, 3, 40, 52) / 100, ours=22)
     assert "fused Conv2d + batch norm + residual add + activation [8]" in summary(fast)
     assert sum("reorder" in plan.implementation for plan, _ in cache._slots.values()) <= 2
 
@@ -25,6 +25,7 @@ class Net(nn.Module):
         self.a, self.b, self.c = (nn.Conv2d(4, 4, 3, padding=1) for _ in range(3))
         self.up, self.line = nn.ConvTranspose2d(4, 4, 2, 2, groups=2), nn.Linear(6, 6)
         self.norm, self.body, self.calls, self.seen = nn.BatchNorm2d(4), body, 0, []
+        self.pool = nn.MaxPool2d(3, 2, 1, ceil_mode=True)
         self.register_buffer("steps", torch.zeros(1))
 
     def forward(self, x, shift=None):
@@ -76,6 +77,10 @@ BODIES = {
     "broadcast result": lambda m, x: m.b(functional.adaptive_avg_pool2d(m.a(x), 1)) + x,
     "number as residual": lambda m, x: m.b(m.a(x)) + x.size(1),
     "transposed residual": lambda m, x: x.transpose(2, 3) + m.b(m.a(x)),
+    "linear after a channels-last residual": lambda m, x: x + m.line(x),
+    "lone gelu": lambda m, x: m.a(functional.gelu(x * 2, approximate="tanh")),
+    "pooling": lambda m, x: m.b(m.pool(m.a(x))),
+    "pooling NaN": lambda m, x: m.pool(x.log()),
     "scaled sum": lambda m, x: torch.add(m.a(x), x, alpha=2),
     "transposed convolution": lambda m, x: m.norm(m.up(m.a(x))).relu(),
     "shared layer": lambda m, x: m.a(m.norm(m.a(x))).relu(),

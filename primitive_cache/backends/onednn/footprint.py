@@ -1,7 +1,7 @@
 """Estimates of what a primitive holds, since oneDNN has no query for it.
 
-Each figure is the growth of RSS per primitive over 300 shapes, in KiB, and is within a third on
-oneDNN 3.2 and 3.13, with AVX2 and AVX-512. A test holds the estimates to RSS.
+Each figure is the growth of RSS per primitive over 300 shapes, in KiB, on oneDNN 3.2 and 3.13
+with AVX-512. A test holds the estimates to within a factor of two of RSS.
 """
 
 from __future__ import annotations
@@ -12,16 +12,17 @@ from primitive_cache.backends.onednn.objects import Choice
 
 # The first row whose two texts are found in the kind and the implementation applies.
 _KIB = (
-    ("", "brg_matmul", 760),
-    ("matmul", "brg", 145),
+    ("inner_product", "brg_matmul", 630),
+    ("matmul", "brg_matmul", 330),
+    ("matmul", "brg", 88),
     ("matmul", "", 10),
-    ("inner_product", "brg", 86),
-    ("convolution", "strided", 102),
-    ("convolution", "brg", 64),
-    ("convolution", "1x1", 68),
-    ("convolution", "", 52),
-    ("normalization", "", 45),
-    ("eltwise", "", 24),
+    ("inner_product", "brg", 50),
+    ("convolution", "strided", 80),
+    ("convolution", "brg", 42),
+    ("convolution", "1x1", 50),
+    ("convolution", "", 28),
+    ("normalization", "", 24),
+    ("eltwise", "", 26),
     ("", "", 18),
 )
 # The binding's own objects, with oneDNN's memory objects.

@@ -16,14 +16,14 @@ _LEAKING = ("brgconv", "brg_conv", "brg_fwd")
 
 
 class Layout:
-    """A memory descriptor. `owner` keeps the native object alive."""
+    """A memory descriptor."""
 
-    __slots__ = ("_as_parameter_", "_lib", "_owner")
+    __slots__ = ("_as_parameter_", "_handle", "_lib")
 
-    def __init__(self, lib: Library, owner: Handle, pointer: c_void_p | None = None) -> None:
+    def __init__(self, lib: Library, handle: Handle) -> None:
         self._lib = lib
-        self._owner = owner
-        self._as_parameter_ = pointer or owner._as_parameter_
+        self._handle = handle
+        self._as_parameter_ = handle._as_parameter_
 
     @classmethod
     def strided(cls, lib: Library, tensor: Tensor) -> Layout:
@@ -113,7 +113,10 @@ class Choice:
 
     def layout(self, argument: int) -> Layout:
         pointer = self._lib.quick.dnnl_primitive_desc_query_md(self, Query.exec_arg_md, argument)
-        return Layout(self._lib, self._handle, c_void_p(pointer))
+        # A copy, so that no plan keeps this object, which can be as large as the primitive.
+        return Layout(
+            self._lib, self._lib.new("memory_desc", "memory_desc_clone", c_void_p(pointer))
+        )
 
     def compile(self) -> Handle:
         return self._lib.new("primitive", "primitive_create", self)
