@@ -5,6 +5,7 @@ from primitive_cache.envconfig.settings import (
     cache_settings,
     child_environment,
     library_settings,
+    observer_settings,
     parse_bytes,
     parse_size,
 )
@@ -14,6 +15,7 @@ __all__ = [
     "cache_settings",
     "child_environment",
     "library_settings",
+    "observer_settings",
     "parse_bytes",
     "parse_size",
 ]

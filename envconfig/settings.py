@@ -67,7 +67,12 @@ class _Settings(BaseSettings):
         return (_Trimmed(settings_cls),)
 
 
-class CacheSettings(_Settings):
+class ObserverSettings(_Settings):
+    record: str | None = _variable(None, "PRIMITIVE_CACHE_RECORD")
+    profile: str | None = _variable(None, "PRIMITIVE_CACHE_PROFILE")
+
+
+class CacheSettings(ObserverSettings):
     enabled: bool = _variable(True, "PRIMITIVE_CACHE_ENABLED", "MXNET_MKLDNN_CACHE_ENABLED")
     size: Annotated[int | Literal["auto"], BeforeValidator(parse_size)] = _variable(
         "auto",
@@ -82,8 +87,6 @@ class CacheSettings(_Settings):
     policy: Annotated[str, BeforeValidator(registry.canonical)] = _variable(
         registry.DEFAULT, "PRIMITIVE_CACHE_POLICY"
     )
-    record: str | None = _variable(None, "PRIMITIVE_CACHE_RECORD")
-    profile: str | None = _variable(None, "PRIMITIVE_CACHE_PROFILE")
     warm: str | None = _variable(None, "PRIMITIVE_CACHE_WARM")
 
 
@@ -114,6 +117,10 @@ def _read(kind: type[_S]) -> _S:
 
 def cache_settings() -> CacheSettings:
     return _read(CacheSettings)
+
+
+def observer_settings() -> ObserverSettings:
+    return _read(ObserverSettings)
 
 
 def library_settings() -> LibrarySettings:

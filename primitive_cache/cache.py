@@ -86,7 +86,7 @@ class PrimitiveCache:
         self._change(lambda: self._ledger.resize(size))
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._ledger.entries)  # `_slots` lets victims go only after an insertion.
 
     def __bool__(self) -> bool:
         """Always true, so that `cache or other` does not pass over an empty cache."""

@@ -53,7 +53,10 @@ def read(blocks: Iterator[Block], header: Header, collector: Collector) -> Strea
     if others := [name for name in names if name and name not in _COLUMNS]:
         collector.warnings.append(f"only {', '.join(_COLUMNS)} are read, not {', '.join(others)}")
     key_at, size_at, cost_at = (names.index(c) if c in names else -1 for c in _COLUMNS)
-    body = (line for _, line in itertools.islice(lines(blocks), header.line, None))
+    body = (
+        "\n" if line.strip() == "```" else line  # The fence of a table pasted from a chat.
+        for _, line in itertools.islice(lines(blocks), header.line, None)
+    )
     rows = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
     try:
@@ -83,7 +86,22 @@ def read(blocks: Iterator[Block], header: Header, collector: Collector) -> Strea
         raise
     except (csv.Error, ValueError) as error:
         raise InputError(f"line {line}: {error}") from None
+    _drop_totals(collector)
     return collector.finish(per_lookup=True)
+
+
+def _drop_totals(collector: Collector) -> None:
+    """Leave out a spreadsheet's last row of sums, which is no lookup."""
+    name, number = next(reversed(collector.numbers.items()), ("", 0))
+    is_named = name.lower().rstrip(":") in ("total", "totals", "sum", "grand total")
+    if is_named and collector.lookups.index(number) == len(collector.lookups) - 1:
+        del (
+            collector.numbers[name],
+            collector.lookups[-1],
+            collector.costs[-1],
+            collector.nbytes[-1],
+        )
+        collector.warnings.append(f"the last row, {name!r}, was taken for a sum and left out")
 
 
 def _number(text: str, column: str, delimiter: str) -> float:

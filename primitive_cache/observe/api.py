@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from primitive_cache import context
 from primitive_cache.cache import PrimitiveCache
+from primitive_cache.ops import dispatch
 
 if TYPE_CHECKING:
-    from primitive_cache.envconfig.settings import CacheSettings
+    from primitive_cache.envconfig.settings import CacheSettings, ObserverSettings
 
 
 @contextmanager
@@ -55,24 +58,45 @@ def warm(path: str | os.PathLike[str]) -> int:
     return count
 
 
+# A file that cannot be used must not stop a service from starting, so these only log.
+_log = logging.getLogger("primitive_cache")
+_started = threading.Lock()  # Never released: the variables are acted on once.
+
+
 def _start(cache: PrimitiveCache, settings: CacheSettings) -> None:
-    """Act on the variables. A file that cannot be used must not stop a service from starting."""
-    if not (settings.warm or settings.record or settings.profile):
-        return
-    from primitive_cache.observe import profiler, recorder, warmup
-    from primitive_cache.observe.session import log
-
-    def complain(message: str) -> None:
-        log.warning("PRIMITIVE_CACHE_WARM: %s", message)
-
+    """Warm the default cache, and only then record: both may name one file."""
+    is_first = _started.acquire(blocking=False)
     if settings.warm:
+        from primitive_cache.observe import warmup
+
+        def complain(message: str) -> None:
+            _log.warning("PRIMITIVE_CACHE_WARM: %s", message)
+
         warmup.warm(cache, warmup.matching(settings.warm), complain, complain)
-    for name, kind in (("record", recorder.Recorder), ("profile", profiler.Profiler)):
-        try:
-            if getattr(settings, name):
-                kind(getattr(settings, name)).__enter__()
-        except OSError as error:
-            log.warning("PRIMITIVE_CACHE_%s: %s", name.upper(), error)
+    if is_first:
+        _observe(settings)
+
+
+def _start_without_default() -> None:
+    """Observe a program that runs its operators on caches of its own."""
+    from primitive_cache.envconfig import observer_settings
+
+    context.current()
+    if _started.acquire(blocking=False):
+        _observe(observer_settings())
+
+
+def _observe(settings: ObserverSettings) -> None:
+    if settings.record or settings.profile:
+        from primitive_cache.observe import profiler, recorder
+
+        for name, kind in (("record", recorder.Recorder), ("profile", profiler.Profiler)):
+            try:
+                if path := getattr(settings, name):
+                    kind(path).__enter__()
+            except OSError as error:
+                _log.warning("PRIMITIVE_CACHE_%s: %s", name.upper(), error)
 
 
 context.on_configured.append(_start)
+dispatch.on_library_loaded.append(_start_without_default)

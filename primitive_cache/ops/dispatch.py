@@ -26,12 +26,16 @@ Supply = Callable[[Plan, list[Array]], None]
 _IN_PLACE = ("unary", "binary")
 _NBYTES = attrgetter("nbytes")
 
+on_library_loaded: list[Callable[[], None]] = []
+
 
 def team_size() -> int:
     """Return the thread count. The first call loads oneDNN, and puts its reader in this place."""
     from primitive_cache.backends.onednn import library
 
     reader = globals()["team_size"] = library.load().team_size
+    for hook in on_library_loaded:
+        hook()
     return reader()
 
 

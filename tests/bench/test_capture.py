@@ -68,10 +68,9 @@ def test_a_missing_command_leaves_the_earlier_recording(tmp_path):
     ) and b"no-such-command" in done.stderr
 
 
-def test_one_of_ours_is_recorded_with_its_hits(tmp_path):
-    code = (
-        "import numpy, primitive_cache as pc; [pc.relu(numpy.ones(n, 'f4')) for n in (1, 2, 1, 1)]"
-    )
+@pytest.mark.parametrize("setup", ["pass", "pc.set_default(pc.PrimitiveCache(size=4))"])
+def test_one_of_ours_is_recorded_with_its_hits(tmp_path, setup):
+    code = f"import numpy, primitive_cache as pc; {setup}; [pc.relu(numpy.ones(n, 'f4')) for n in (1, 2, 1, 1)]"
     assert (
         command("record", "-o", path := tmp_path / "run", "--", sys.executable, "-c", code).stdout
         == b""

@@ -77,6 +77,8 @@ TYPED = {
         "key,nbytes,cost_seconds", " Key ,NBYTES,Cost Seconds"
     ).replace(",", ", "),
     "title": lambda text: "Lookups, by key\nkey\n\n" + text,
+    "totals": lambda text: text + "Total,2068,1.25\n",
+    "fence": lambda text: f"```csv\n{text}```\n",
     "sep line": lambda text: "sep=;\n" + text.replace(",", ";"),
     "empty rows": lambda text: text.replace("\n", ",\n,,,\n"),
     "quotes": lambda text: each_line(text.replace(",", '","'), '"{}"\n'),
