@@ -108,7 +108,8 @@ def advise(stream: Stream, price: float = DEFAULT_PRICE) -> Advice:
             f"{', with new ones still appearing at its end' * bool(still_new)}. Record a longer run"
         )
     recorded = outcome(_recorded_capacity(stream, distances))
-    spent: Any = np.bincount(stream.ids, stream.costs * (distances >= capacity))
+    named = (distances >= capacity) & (stream.ids < len(stream.names))
+    spent: Any = np.bincount(stream.ids[named], stream.costs[named])
     del distances
 
     sample, churns = stream.head(SAMPLE), churn.is_churning(stream)

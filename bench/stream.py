@@ -22,6 +22,7 @@ _MOST_NAMES, _MOST_NAME_CHARACTERS = 200_000, 48 << 20
 # Typical seconds to create a primitive, by kind, in the bundled streams.
 _USUAL_COSTS = {"convolution": 2e-4, "deconvolution": 2e-4, "inner_product": 3e-4, "matmul": 3e-4}
 _USUAL_COST = 1e-4
+_CHUNK = 1 << 18
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.signedinteger[Any]]
@@ -57,7 +58,9 @@ class Stream:
 
     @property
     def distinct(self) -> int:
-        return int(np.count_nonzero(np.bincount(self.ids)))
+        seen = np.zeros(self.key_count, bool)
+        seen[self.ids] = True
+        return int(np.count_nonzero(seen))
 
     def key_name(self, key: int) -> str:
         return self.names[key] if key < len(self.names) else f"key {key}"
@@ -110,13 +113,13 @@ def family(name: str) -> tuple[str, str, str]:
     return ("", "", "") if problem is None else problem[1:4]
 
 
-def _families(names: list[str], count: int) -> dict[tuple[str, str, str], Ints]:
+def _families(names: list[str], count: int) -> dict[tuple[str, str, str], Any]:
     members = defaultdict(list)
     for key, name in enumerate(names[:count]):
         members[family(name)].append(key)
-    groups: dict[tuple[str, str, str], Ints] = {f: np.array(group) for f, group in members.items()}
+    groups: dict[tuple[str, str, str], Any] = {f: np.array(group) for f, group in members.items()}
     if count > len(names):
-        groups["", "unnamed", ""] = np.arange(len(names), count)
+        groups["", "unnamed", ""] = slice(len(names), count)
     return groups
 
 
@@ -177,21 +180,24 @@ class Collector:
         elif not known.any():
             self.warnings.append("the stream has no creation times, so costs are estimated")
 
-        costs, sizes = _means(ids, given, count), _means(ids, given_bytes, count)
-        for (kind, implementation, _), members in _families(names, count).items():
-            measured = costs[members][costs[members] >= 0]
-            usual = np.median(measured) if len(measured) else _USUAL_COSTS.get(kind, _USUAL_COST)
-            costs[members[costs[members] < 0]] = usual
-            estimate = (
-                footprint.of_primitive(kind, implementation)
-                if kind or self.source.endswith("dnn")
-                else 0
-            )
-            sizes[members[sizes[members] < 0]] = estimate
-        costs, nbytes = costs[ids], sizes.astype(np.int64)[ids]
-        if per_lookup and given_bytes is not None:
-            np.copyto(costs, given, where=known)
-            np.copyto(nbytes, given_bytes, where=given_bytes >= 0)
+        families = _families(names, count)
+        costs = _means(ids, given, count)
+        for (kind, _, _), members in families.items():
+            part = costs[members]
+            if (unknown := part < 0).any():
+                usual = _USUAL_COSTS.get(kind, _USUAL_COST)
+                part[unknown] = usual if unknown.all() else np.median(part[~unknown])
+                costs[members] = part
+        costs = _spread(costs, ids, given if per_lookup else None)
+        del given, self.costs, part
+
+        sizes = _means(ids, given_bytes, count)
+        for (kind, implementation, _), members in families.items():
+            if kind or self.source.endswith("dnn"):
+                estimate = footprint.of_primitive(kind, implementation)
+                sizes[members] = np.where(sizes[members] < 0, estimate, sizes[members])
+        sizes = sizes.clip(0, out=sizes).astype(np.int64)  # type: ignore[assignment]
+        nbytes = _spread(sizes, ids, given_bytes if per_lookup else None)
         missed = None if per_lookup or only_runs else known
         stream = Stream(
             self.name,
@@ -229,9 +235,20 @@ class Collector:
 
 def _means(ids: Ints, values: NDArray[Any] | None, count: int) -> Floats:
     """Return each key's mean over its known values, or -1."""
-    means = np.full(count, -1.0)
-    if values is not None:
-        known = values >= 0
-        seen = np.bincount(ids[known], minlength=count)
-        np.divide(np.bincount(ids[known], values[known], count), seen, out=means, where=seen > 0)
-    return means
+    sums, seen = np.zeros(count), np.zeros(count, np.int32)
+    for at in range(0, 0 if values is None else len(ids), _CHUNK):  # Chunks keep the peak low.
+        part = np.asarray(values)[at : at + _CHUNK]
+        keys = ids[at : at + _CHUNK][part >= 0]
+        np.add.at(sums, keys, part[part >= 0].astype(float))
+        np.add.at(seen, keys, np.int32(1))
+    np.divide(sums, seen, out=sums, where=seen > 0)
+    sums[seen == 0] = -1
+    return sums
+
+
+def _spread(per_key: NDArray[Any], ids: Ints, given: NDArray[Any] | None) -> NDArray[Any]:
+    """Return a value per lookup: the given one where there is one, and else its key's."""
+    values = per_key[ids]
+    if given is not None:
+        np.copyto(values, given, where=given >= 0)
+    return values
