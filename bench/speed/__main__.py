@@ -5,7 +5,7 @@ from pathlib import Path
 
 from primitive_cache.backends.cuda.builder import gpus
 from primitive_cache.bench import info
-from primitive_cache.bench.speed import overheads
+from primitive_cache.bench.speed import overheads, sizing_advice
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.descriptors import UnsupportedError
 from primitive_cache.observe.textfile import InputError
@@ -27,6 +27,8 @@ def _run(a: argparse.Namespace) -> None:
         operators.tiny()
         operators.convolutions()
         operators.linear()
+    elif a.suite == "advice":
+        sizing_advice.check(sizes)
     elif a.suite == "gpu":
         gpus()
         from primitive_cache.bench.speed import gpu
@@ -51,7 +53,8 @@ def main() -> None:
         description="Measure speed and memory beside peers.",
     )
     parser.add_argument(
-        "suite", choices=("cache", "operators", "examples", "torch", "torch-memory", "gpu")
+        "suite",
+        choices=("cache", "operators", "examples", "torch", "torch-memory", "advice", "gpu"),
     )
     parser.add_argument(
         "--sizes",
