@@ -46,13 +46,18 @@ class AutoSize:
         self._comebacks = 0
         self._epoch_began = self._clock
         self._reused: set[Entry] = set()
+        self._stamped: set[Entry] = set()  # Those hit since the clock last moved.
 
     def on_hits(self, entries: list[Entry]) -> None:
         self._lookups += len(entries)
         self._quiet += len(entries)
         clock, reused = self._clock, self._reused
         deep, settled = clock - self.size // 4, max(clock - _BURST, self._epoch_began)
-        for entry in set(entries):
+        if self._stamped.issuperset(entries):
+            return
+        fresh = set(entries) - self._stamped
+        self._stamped |= fresh
+        for entry in fresh:
             if entry._used <= settled:
                 reused.add(entry)
                 if entry._used <= deep:
@@ -62,6 +67,7 @@ class AutoSize:
     def on_miss(self, entry: Entry, full: bool) -> None:
         """Note a key that is about to be inserted, and perhaps make room for it."""
         self._clock += 1
+        self._stamped.clear()
         self._quiet = 0
         self._lookups += 1
         entry._used = self._clock
@@ -79,6 +85,7 @@ class AutoSize:
     def on_drop(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             self._reused.discard(entry)
+            self._stamped.discard(entry)
             self._ghosts.add(mark(entry))
         if len(self._ghosts) >= max(_FEWEST_GHOSTS, _GHOSTS_PER_ENTRY * self.size):
             self._ghosts, self._older_ghosts = set(), self._ghosts

@@ -28,7 +28,8 @@ def _run(a: argparse.Namespace) -> None:
         operators.convolutions()
         operators.linear()
     elif a.suite == "advice":
-        sizing_advice.check(sizes)
+        for width in (128, 64):
+            sizing_advice.check(sizes, width)
     elif a.suite == "gpu":
         gpus()
         from primitive_cache.bench.speed import gpu

@@ -18,21 +18,26 @@ _REQUESTS, _ROUNDS = 400, 2
 _PROGRAM = """
 import sys, time, torch
 from primitive_cache.bench.live import peak_rss
-layers = [torch.nn.Conv1d(1, 64, 10, 5)] + [torch.nn.Conv1d(64, 64, 3, 2) for _ in range(4)]
+width = int(sys.argv[1])
+layers = [torch.nn.Conv1d(1, width, 10, 5)]
+layers += [torch.nn.Conv1d(width, width, 3, 2) for _ in range(4)]
 model = torch.nn.Sequential(*(part for layer in layers for part in (layer, torch.nn.GELU())))
 start = time.perf_counter()
 with torch.inference_mode():
-    for length in sys.argv[1:]:
+    for length in sys.argv[2:]:
         model(torch.ones(1, 1, int(length)))
 print(time.perf_counter() - start, peak_rss())
 """
 
 
-def check(sizes: Sizes) -> None:
-    program = [sys.executable, "-c", _PROGRAM, *map(str, sizes["samples_16khz"][:_REQUESTS])]
+def check(sizes: Sizes, width: int) -> None:
+    numbers = width, *sizes["samples_16khz"][:_REQUESTS]
+    program = [sys.executable, "-c", _PROGRAM, *map(str, numbers)]
 
-    def run(command: list[str], capacity: int) -> list[float]:
-        environment = child_environment(ONEDNN_PRIMITIVE_CACHE_CAPACITY=str(capacity))
+    def run(command: list[str], capacity: int, tunables: str = "") -> list[float]:
+        environment = child_environment(
+            ONEDNN_PRIMITIVE_CACHE_CAPACITY=str(capacity), GLIBC_TUNABLES=tunables
+        )
         done = subprocess.run(command, env=environment, capture_output=True, check=True)
         return list(map(float, done.stdout.split()))
 
@@ -48,12 +53,16 @@ def check(sizes: Sizes) -> None:
     first = advise(advice.ONEDNN_DEFAULT)
     logged = advise(first.capacity).logged_misses
     print(f"Predicted misses: {first.advised.misses:,}. oneDNN's own count: {logged:,}.")
-    capacities = {"default": advice.ONEDNN_DEFAULT, "advised": first.capacity, "no cache": 0}
-    rounds = [[run(program, capacity) for capacity in capacities.values()] for _ in range(_ROUNDS)]
+    setups = {
+        "default": (advice.ONEDNN_DEFAULT, ""),
+        "advised": (first.capacity, ""),
+        "advised, with the tunable": (first.capacity, "glibc.malloc.tcache_count=0"),
+        "no cache": (0, ""),
+    }
+    rounds = [[run(program, *setup) for setup in setups.values()] for _ in range(_ROUNDS)]
     rows = []
-    for (name, capacity), results in zip(
-        capacities.items(), zip(*rounds, strict=True), strict=True
-    ):
+    for (name, setup), results in zip(setups.items(), zip(*rounds, strict=True), strict=True):
         spent, peak = map(median, zip(*results, strict=True))
-        rows.append((name, str(capacity), seconds(spent), mebibytes(peak)))
-    show(f"A Conv1d stack on {_REQUESTS} recordings", ("", "capacity", "time", "peak RSS"), rows)
+        rows.append((name, str(setup[0]), seconds(spent), mebibytes(peak)))
+    title = f"Five Conv1d layers of {width} channels, on {_REQUESTS} recordings"
+    show(title, ("", "capacity", "time", "peak RSS"), rows)

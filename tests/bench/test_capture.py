@@ -104,7 +104,9 @@ def test_the_advice_holds_on_pytorch(tmp_path):
             ).returncode
             == 0
         )
-        return json.loads(command("advise", tmp_path / "run", "--json", "--price", "100").stdout)[0]
+        return json.loads(command("advise", tmp_path / "run", "--json", "--price", "1000").stdout)[
+            0
+        ]
 
     first = advise()
     assert first["advised"]["misses"] > 1.1 * first["distinct"]  # The capacity binds.
