@@ -84,4 +84,12 @@ class Cuda(Cpu):
         self._cupy.cuda.get_current_stream().synchronize()
 
 
-DEVICES = {"cpu": Cpu, "cuda": Cuda}
+class Idle(Cpu):
+    """Creates oneDNN's primitives, and runs none."""
+
+    def prepare(self, built: Built) -> None: ...
+
+    def run(self, built: Built) -> None: ...
+
+
+DEVICES = {"cpu": Cpu, "cuda": Cuda, "idle": Idle}

@@ -180,7 +180,7 @@ class _Worker:
         self._pipe.close()
 
 
-def _run_together(
+def run_together(
     stream: Stream, setups: Sequence[Setup], device: str, progress: Progress
 ) -> list[Row]:
     with ExitStack() as stack:
@@ -200,11 +200,11 @@ def run(stream: Stream, setups: Sequence[Setup], device: str, progress: Progress
 
     The first runs alone, and shows how many fit into memory together.
     """
-    rows = _run_together(stream, setups[:1], device, progress)
+    rows = run_together(stream, setups[:1], device, progress)
     room = min(psutil.virtual_memory().available, memory_limit()) // (
         3 * (rows[0].peak_rss_bytes or 1)
     )
     group = max(min(room, _MOST_TOGETHER), 1)
     for start in range(1, len(setups), group):
-        rows += _run_together(stream, setups[start : start + group], device, progress)
+        rows += run_together(stream, setups[start : start + group], device, progress)
     return rows

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from primitive_cache.backends.cuda.builder import gpus
 from primitive_cache.bench import info
-from primitive_cache.bench.speed import overheads, sizing_advice
+from primitive_cache.bench.speed import overheads, policies, sizing_advice
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.descriptors import UnsupportedError
 from primitive_cache.observe.textfile import InputError
@@ -27,9 +27,10 @@ def _run(a: argparse.Namespace) -> None:
         operators.tiny()
         operators.convolutions()
         operators.linear()
+    elif a.suite == "policies":
+        policies.measured()
     elif a.suite == "advice":
-        for width in (128, 64):
-            sizing_advice.check(sizes, width)
+        sizing_advice.check(sizes, a.width)
     elif a.suite == "gpu":
         gpus()
         from primitive_cache.bench.speed import gpu
@@ -43,9 +44,9 @@ def _run(a: argparse.Namespace) -> None:
         if a.suite == "examples":
             networks.examples(sizes)
         elif a.suite == "torch":
-            networks.adapter(sizes, a.model or _MODELS, a.variant or _VARIANTS)
+            networks.adapter(sizes, a.model or _MODELS, a.variant or _VARIANTS, a.count)
         else:
-            networks.memory(sizes, a.model or _MODELS, a.count)
+            networks.memory(sizes, a.model or _MODELS, a.count or 1000)
 
 
 def main() -> None:
@@ -55,7 +56,16 @@ def main() -> None:
     )
     parser.add_argument(
         "suite",
-        choices=("cache", "operators", "examples", "torch", "torch-memory", "advice", "gpu"),
+        choices=(
+            "cache",
+            "operators",
+            "examples",
+            "torch",
+            "torch-memory",
+            "policies",
+            "advice",
+            "gpu",
+        ),
     )
     parser.add_argument(
         "--sizes",
@@ -67,7 +77,8 @@ def main() -> None:
     )
     parser.add_argument("--model", choices=_MODELS, action="append", help="repeatable")
     parser.add_argument("--variant", choices=_VARIANTS, action="append", help="repeatable")
-    parser.add_argument("--count", type=int, default=1000, help="distinct sizes in torch-memory")
+    parser.add_argument("--count", type=int, help="requests in torch, sizes in torch-memory")
+    parser.add_argument("--width", type=int, default=128, help="channels in advice")
     try:
         _run(parser.parse_args())
     except (InputError, UnsupportedError, OSError, ImportError) as error:

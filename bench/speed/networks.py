@@ -105,7 +105,7 @@ def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def adapter(sizes: Sizes, names: Sequence[str], variants: Sequence[str]) -> None:
+def adapter(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: int | None) -> None:
     """Each variant has a process of its own, and they take turns at every request."""
     gains = []
     for name in names:
@@ -117,7 +117,7 @@ def adapter(sizes: Sizes, names: Sequence[str], variants: Sequence[str]) -> None
             workers = {variant: stack.enter_context(_process()) for variant in times}
             for loading in [worker.submit(_load, name) for worker in workers.values()]:
                 loading.result()
-            for request in _requests(name, sizes):
+            for request in itertools.islice(_requests(name, sizes), count):
                 arrays, results = [tensor.numpy() for tensor in request], {}
                 for variant in [v for v in times if v not in failures]:
                     time.sleep(0.02)  # The previous worker's OpenMP threads spin for a while.
