@@ -196,7 +196,7 @@ class Collector:
             if kind or self.source.endswith("dnn"):
                 estimate = footprint.of_primitive(kind, implementation)
                 sizes[members] = np.where(sizes[members] < 0, estimate, sizes[members])
-        sizes = sizes.clip(0, out=sizes).astype(np.int64)  # type: ignore[assignment]
+        sizes = sizes.clip(0, out=sizes).astype(np.int64)
         nbytes = _spread(sizes, ids, given_bytes if per_lookup else None)
         missed = None if per_lookup or only_runs else known
         stream = Stream(

@@ -14,7 +14,7 @@ from primitive_cache.bench.speed.timing import show
 from primitive_cache.bench.text import mebibytes, seconds
 from primitive_cache.envconfig import child_environment
 
-_REQUESTS, _ROUNDS = 400, 2
+_REQUESTS, _ROUNDS = 400, 1
 _PROGRAM = """
 import sys, time, torch
 from primitive_cache.bench.live import peak_rss
