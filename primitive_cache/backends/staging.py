@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 from numpy.typing import ArrayLike
 
+from primitive_cache.descriptors import Copy, Fill
 from primitive_cache.tensors import CONSTANTS, SCRATCH, Tensor, dense_strides, numpy_dtype
 
 ALIGNMENT = 64
@@ -83,3 +84,13 @@ class Staging(ABC):
         """Add the copies that `target` promised."""
         while self._pending:
             self.copy(*self._pending.pop())
+
+
+def fill(p: Staging, d: Fill) -> None:
+    if d.dst.size:
+        p.copy(p.constant(d.value, d.dst.dtype).broadcast(d.dst.shape), d.dst)
+
+
+def copy(p: Staging, d: Copy) -> None:
+    for src, dst in d.pairs:
+        p.copy(src, dst)

@@ -8,6 +8,7 @@ from typing import Any
 
 from primitive_cache import descriptors as ds
 from primitive_cache import taps
+from primitive_cache.backends import staging
 from primitive_cache.backends.cuda.program import BLOCK, NO_ACTIVATION, Program, float_word, packets
 from primitive_cache.tensors import Dims, Tensor, channels_last, coalesce
 
@@ -21,16 +22,6 @@ _FORMULAS = {
 }
 _WARP, _LARGEST_TEAM, _MOST_HELD = 32, 1024, 32  # The last counts floats in a thread's registers.
 _UNFOLD_BYTES = 64 << 20  # A convolution's matrix is made and multiplied in parts of this size.
-
-
-def _fill(p: Program, d: ds.Fill) -> None:
-    if d.dst.size:
-        p.copy(p.constant(d.value, d.dst.dtype).broadcast(d.dst.shape), d.dst)
-
-
-def _copy(p: Program, d: ds.Copy) -> None:
-    for src, dst in d.pairs:
-        p.copy(src, dst)
 
 
 def _batch_norm(p: Program, d: ds.BatchNorm) -> None:
@@ -233,8 +224,8 @@ def _resample(p: Program, d: ds.Resample) -> None:
 
 
 _BUILDERS: dict[type, Callable[[Program, Any], None]] = {
-    ds.Fill: _fill,
-    ds.Copy: _copy,
+    ds.Fill: staging.fill,
+    ds.Copy: staging.copy,
     ds.Unary: lambda p, d: p.activate(d.function, d.dst, d.src),
     ds.Binary: lambda p, d: p.map(_FORMULAS[d.kind], d.dst, d.left, d.right),
     ds.BatchNorm: _batch_norm,

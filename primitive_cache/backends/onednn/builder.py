@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from primitive_cache import descriptors
+from primitive_cache.backends import staging
 from primitive_cache.backends.onednn import library, pointwise, products, rows, spatial
 from primitive_cache.backends.onednn.constants import Alg, Prop
 from primitive_cache.backends.onednn.objects import Choice, Layout
@@ -18,8 +19,8 @@ from primitive_cache.tensors import Tensor
 MAX_BYTES = 2**31 - 1
 
 _BUILDERS: dict[type, Callable[[Program, Any], None]] = {
-    descriptors.Fill: pointwise.fill,
-    descriptors.Copy: pointwise.copy,
+    descriptors.Fill: staging.fill,
+    descriptors.Copy: staging.copy,
     descriptors.Unary: pointwise.unary,
     descriptors.Binary: pointwise.binary,
     descriptors.Convolution: products.convolution,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from primitive_cache.backends.onednn.constants import Alg, Arg, Prop
 from primitive_cache.backends.onednn.objects import Choice, PostOp
 from primitive_cache.backends.onednn.program import Program
-from primitive_cache.descriptors import Activation, Binary, Copy, Fill, Unary
+from primitive_cache.descriptors import Activation, Binary, Unary
 from primitive_cache.tensors import Tensor, coalesce
 
 # name: the algorithm, and its parameters if they are not the activation's own
@@ -38,16 +38,6 @@ def eltwise(function: Activation) -> tuple[Alg, float, float]:
     algorithm, fixed = _ELTWISE[function.name]
     alpha, beta = fixed or (function.alpha, function.beta)
     return algorithm, alpha, beta
-
-
-def fill(p: Program, d: Fill) -> None:
-    if d.dst.size:
-        p.copy(p.constant(d.value, d.dst.dtype).broadcast(d.dst.shape), d.dst)
-
-
-def copy(p: Program, d: Copy) -> None:
-    for src, dst in d.pairs:
-        p.copy(src, dst)
 
 
 def unary(p: Program, d: Unary) -> None:
