@@ -32,3 +32,18 @@ def trained(model):
             for tensor in (*module.parameters(), module.running_mean, module.running_var):
                 nn.init.uniform_(tensor, 0.5, 2)
     return model.eval()
+
+
+class Residual(nn.Module):
+    """The saved models in `tests/releases` are of this class, so it must stay as it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Conv2d(4, 4, 3, padding=1) for _ in range(3))
+        self.norm, self.pool, self.line = nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Linear(3, 5)
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        y = self.pool(self.norm(self.a(x)).relu())
+        y = self.c(self.b(y) + y)
+        return self.line(nn.functional.gelu(y * self.scale)).flatten(1)

@@ -1,0 +1,67 @@
+"""Programs written against a release keep working, and what they stored keeps opening."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import primitive_cache as pc
+from primitive_cache.bench import simulate
+from support import releases
+
+FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/signatures.jsonl"))
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def promised(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_every_public_name_takes_what_it_took(release):
+    pytest.importorskip("torch")
+    present = releases.signatures()
+    for name, parameters in promised(release / "signatures.jsonl"):
+        assert name in present
+        if parameters is not None:
+            assert present[name][: len(parameters)] == parameters, name
+            assert all(default for _, _, default in present[name][len(parameters) :]), name
+
+
+def test_every_flag_is_there(release):
+    assert set(promised(release / "flags.jsonl")) - releases.flags() == set()
+
+
+def test_every_json_field_is_there_with_its_type(release):
+    assert set(promised(release / "json.jsonl")) - releases.json_fields() == set()
+
+
+def test_a_recording_of_every_operator_warms_the_same_calls(release, cache):
+    recorded = simulate(release / "operators.jsonl", policy="lru", size=-1)
+    assert pc.warm(release / "operators.jsonl") == recorded["distinct"] > 30
+    releases.call_every_operator()
+    assert (cache.stats().misses, cache.stats().hits) == (recorded["distinct"], recorded["lookups"])
+
+
+def test_pickled_layers_answer_as_their_functions(release):
+    stored = pickle.loads((release / "layers.pickle").read_bytes())
+    for layer, (kind, function, arguments, x) in zip(stored, releases.layers(), strict=True):
+        assert type(layer) is kind and "activation='tanh'" in repr(layer)
+        np.testing.assert_allclose(layer(x), np.tanh(function(x, *arguments)), atol=1e-5)
+
+
+def test_saved_models_answer_as_eager_and_on_our_kernels(release):
+    torch = pytest.importorskip("torch")
+    from primitive_cache.torch import summary
+    from support.torches import compare
+
+    fused, unfused = torch.load(release / "models.pt", weights_only=False)
+    (eager := releases.model()).load_state_dict(fused.state_dict())
+    assert "fused Conv2d + batch norm + activation" in summary(fused)
+    for stored, ours in ((fused, 6), (unfused, 4)):
+        compare(stored, eager, torch.randn(2, 4, 6, 6), ours=ours)
