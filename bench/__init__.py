@@ -1,5 +1,5 @@
 """Streams, simulation, live replay, advice, reports and the command line."""
 
-from primitive_cache.bench.simulator import simulate
+from primitive_cache.bench.simulation.simulator import simulate
 
 __all__ = ["simulate"]

@@ -1,21 +1,21 @@
 """The only code that reads the environment. Importing it loads pydantic, so do that late."""
 
 from primitive_cache.envconfig.settings import (
-    ConfigError,
+    FileSettings,
     cache_settings,
     child_environment,
+    file_settings,
     library_settings,
-    observer_settings,
     parse_bytes,
     parse_size,
 )
 
 __all__ = [
-    "ConfigError",
+    "FileSettings",
     "cache_settings",
     "child_environment",
+    "file_settings",
     "library_settings",
-    "observer_settings",
     "parse_bytes",
     "parse_size",
 ]

@@ -1,4 +1,4 @@
-"""Environment variables, as pydantic settings."""
+"""Environment variables, as pydantic models."""
 
 from __future__ import annotations
 
@@ -7,23 +7,20 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AliasChoices,
+    BaseModel,
     BeforeValidator,
     ByteSize,
     Field,
     TypeAdapter,
     ValidationError,
 )
-from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource
 
+from primitive_cache.errors import ConfigError
 from primitive_cache.policies import registry
 
 _BOOLEAN = "true or false (also 1 or 0, on or off, yes or no)"
 _SIZE = "auto, a number of entries, -1 (unbounded) or 0 (off)"
 _BYTES = "a positive number of bytes, such as 1000000, 256MiB or 1GB"
-
-
-class ConfigError(ValueError):
-    """An environment variable has a value that is not allowed."""
 
 
 def parse_size(text: str) -> int | Literal["auto"]:
@@ -51,28 +48,13 @@ def _variable(default: Any, *names: str) -> Any:
     return Field(default, validation_alias=AliasChoices(*names), validate_default=False)
 
 
-class _Trimmed(EnvSettingsSource):
-    """The environment without surrounding spaces. A blank variable counts as unset."""
-
-    def _load_env_vars(self) -> dict[str, str]:
-        pairs = super()._load_env_vars().items()
-        return {name: value.strip() for name, value in pairs if value and value.strip()}
-
-
-class _Settings(BaseSettings):
-    @classmethod
-    def settings_customise_sources(
-        cls, settings_cls: type[BaseSettings], *_: Any, **__: Any
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (_Trimmed(settings_cls),)
-
-
-class ObserverSettings(_Settings):
+class FileSettings(BaseModel):
     record: str | None = _variable(None, "PRIMITIVE_CACHE_RECORD")
     profile: str | None = _variable(None, "PRIMITIVE_CACHE_PROFILE")
+    warm: str | None = _variable(None, "PRIMITIVE_CACHE_WARM")
 
 
-class CacheSettings(ObserverSettings):
+class CacheSettings(FileSettings):
     enabled: bool = _variable(True, "PRIMITIVE_CACHE_ENABLED", "MXNET_MKLDNN_CACHE_ENABLED")
     size: Annotated[int | Literal["auto"], BeforeValidator(parse_size)] = _variable(
         "auto",
@@ -87,31 +69,34 @@ class CacheSettings(ObserverSettings):
     policy: Annotated[str, BeforeValidator(registry.canonical)] = _variable(
         registry.DEFAULT, "PRIMITIVE_CACHE_POLICY"
     )
-    warm: str | None = _variable(None, "PRIMITIVE_CACHE_WARM")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What a cache needs to be this one."""
+        size = self.size if self.enabled else 0
+        return {"size": size, "max_bytes": self.max_bytes, "policy": self.policy}
 
 
-class LibrarySettings(_Settings):
+class LibrarySettings(BaseModel):
     libdnnl: str | None = _variable(None, "PRIMITIVE_CACHE_LIBDNNL")
     keep_onednn_cache: bool = _variable(False, "PRIMITIVE_CACHE_KEEP_ONEDNN_CACHE")
     conda_prefix: str | None = _variable(None, "CONDA_PREFIX")
 
 
-_S = TypeVar("_S", bound=_Settings)
+_S = TypeVar("_S", bound=BaseModel)
 
 
 def _read(kind: type[_S]) -> _S:
+    """Letter case and surrounding spaces do not matter, and a blank variable counts as unset."""
+    given = {name.upper(): text.strip() for name, text in os.environ.items() if text.strip()}
     try:
-        return kind()
+        return kind.model_validate(given)
     except ValidationError as error:
-        present = _Trimmed(kind).env_vars
-        problems = []
-        for problem in error.errors():
-            # pydantic names a field's first alias, which may not be the one that was set.
-            aliases: Any = (field.validation_alias for field in kind.model_fields.values())
-            names = next(a.choices for a in aliases if problem["loc"][0] in a.choices)
-            name = next(name for name in names if name.lower() in present)
-            reason = problem.get("ctx", {}).get("error", f"expected {_BOOLEAN}")
-            problems.append(f"{name}={problem['input']!r}: {reason}")
+        problems = (
+            f"{problem['loc'][0]}={problem['input']!r}: "
+            f"{problem.get('ctx', {}).get('error', f'expected {_BOOLEAN}')}"
+            for problem in error.errors()
+        )
         raise ConfigError("; ".join(problems)) from None
 
 
@@ -119,8 +104,8 @@ def cache_settings() -> CacheSettings:
     return _read(CacheSettings)
 
 
-def observer_settings() -> ObserverSettings:
-    return _read(ObserverSettings)
+def file_settings() -> FileSettings:
+    return _read(FileSettings)
 
 
 def library_settings() -> LibrarySettings:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
 
 
 class Entry:
     """A cached key, its creation time and its size. Entries compare by identity."""
 
-    __slots__ = ("_cached", "_mark", "_used", "cost_seconds", "key", "nbytes")
+    __slots__ = ("_cached", "_fingerprint", "_used", "cost_seconds", "key", "nbytes")
 
     def __init__(self, key: Hashable, cost_seconds: float, nbytes: int) -> None:
         self.key = key
         self.cost_seconds = cost_seconds
         self.nbytes = nbytes
         self._cached = False
-        self._mark: int | None = None
+        self._fingerprint: int | None = None
         self._used = 0
 
     def __repr__(self) -> str:
@@ -28,11 +30,18 @@ class Policy(ABC):
 
     The cache makes room before it inserts, and calls one method at a time. Hits arrive in order
     but late: always before the next insertion or eviction. An instance serves one cache.
+    If an exception stops a call half-way, the cache drops its entries and runs `__init__` again.
     """
 
     #: The cache's byte limit, set before the first call.
     max_bytes: int | None = None
     _in_use = False
+    _made_with: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        policy = super().__new__(cls)
+        policy._made_with = args, kwargs
+        return policy
 
     @abstractmethod
     def on_insert(self, entry: Entry) -> None:
@@ -53,5 +62,19 @@ class Policy(ABC):
         """Forget one or more entries and return them. The cache is never empty here."""
 
     def _on_hits(self, entries: list[Entry]) -> None:
+        """Our policies override this with something faster that does the same."""
         for entry in entries:
             self.on_hit(entry)
+
+
+def hit_receiver(policy: Policy) -> Callable[[list[Entry]], None]:
+    """Return what takes a batch of hits. A subclass's `on_hit` outranks its parent's shortcut."""
+    if "_on_hits" in vars(type(policy)) and "on_hit" not in vars(policy):
+        return policy._on_hits
+    return functools.partial(Policy._on_hits, policy)
+
+
+def restart(policy: Policy) -> None:
+    """Bring a policy back to how it was made."""
+    args, kwargs = policy._made_with
+    type(policy).__init__(policy, *args, **kwargs)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from primitive_cache.policies.base import Entry, Policy
-from primitive_cache.policies.heap import Heap
+from primitive_cache.policies.helpers.heap import Heap
 
 
 class GreedyDual(Policy):

@@ -9,9 +9,9 @@ import cachetools
 
 from primitive_cache.policies.adaptive import Adaptive
 from primitive_cache.policies.base import Policy
-from primitive_cache.policies.borrowed import Borrowed
 from primitive_cache.policies.clear_all import ClearAll
 from primitive_cache.policies.evict_one import EvictOne
+from primitive_cache.policies.from_cachetools import FromCachetools
 from primitive_cache.policies.greedy_dual import GreedyDual
 from primitive_cache.policies.lru import LeastRecentlyUsed
 from primitive_cache.policies.s3_fifo import S3Fifo
@@ -24,8 +24,8 @@ BUILT_IN: dict[str, Callable[[], Policy]] = {
     "adaptive": Adaptive,
     "s3-fifo": S3Fifo,
     "greedy-dual": GreedyDual,
-    "lfu": lambda: Borrowed(cachetools.LFUCache),
-    "fifo": lambda: Borrowed(cachetools.FIFOCache),
+    "lfu": lambda: FromCachetools(cachetools.LFUCache),
+    "fifo": lambda: FromCachetools(cachetools.FIFOCache),
 }
 
 

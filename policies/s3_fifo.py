@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from primitive_cache.policies.base import Entry, Policy
-from primitive_cache.policies.marks import mark
+from primitive_cache.policies.helpers.fingerprints import fingerprint
 
 
 class S3Fifo(Policy):
@@ -18,8 +18,8 @@ class S3Fifo(Policy):
 
     def on_insert(self, entry: Entry) -> None:
         self._uses[entry] = 0
-        if mark(entry) in self._ghosts:
-            del self._ghosts[mark(entry)]
+        if fingerprint(entry) in self._ghosts:
+            del self._ghosts[fingerprint(entry)]
             self._main[entry] = None
         else:
             self._small[entry] = None
@@ -38,7 +38,7 @@ class S3Fifo(Policy):
             if len(self._small) * 10 >= len(uses):
                 entry = self._small.popitem(last=False)[0]
                 if uses[entry] < 2:
-                    self._ghosts[mark(entry)] = None
+                    self._ghosts[fingerprint(entry)] = None
                     while len(self._ghosts) > 0.9 * len(uses):
                         self._ghosts.popitem(last=False)
                     break

@@ -4,10 +4,11 @@ Only the names in `__all__` are public, with those of `policies`, `bench`, `torc
 `observe.metrics`.
 """
 
+from primitive_cache import old_paths
 from primitive_cache.accounting import memory
-from primitive_cache.cache import PrimitiveCache
-from primitive_cache.context import set_default, stats, use
-from primitive_cache.memoize import cached
+from primitive_cache.caching.cache import PrimitiveCache
+from primitive_cache.caching.context import set_default, stats, use
+from primitive_cache.caching.memoize import cached
 from primitive_cache.observe.api import profile, record, warm
 from primitive_cache.ops.convolution import (
     conv1d,
@@ -60,6 +61,8 @@ from primitive_cache.ops.pooling import (
 )
 from primitive_cache.ops.reduction import max, mean, sum
 from primitive_cache.ops.resampling import interpolate
+
+old_paths.install(__name__)
 
 __all__ = [
     "Conv1d",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from typing import NamedTuple, NoReturn
+
+from primitive_cache import forking
 
 PRIMITIVES, WEIGHTS, SCRATCH, DEVICE, _TOTAL = range(5)
 
@@ -29,7 +29,7 @@ class Memory(NamedTuple):
 _current = [0] * 5
 _peak = [0] * 5
 # Re-entrant, because the collector may release a charge on a thread that holds the lock.
-_lock = threading.RLock()
+_lock = forking.new_lock(forking.Rank.ACCOUNTING)
 
 
 class Charge:
@@ -38,19 +38,22 @@ class Charge:
     __slots__ = ("_kind", "nbytes")
 
     def __init__(self, kind: int, nbytes: int) -> None:
-        self._kind = kind
-        self.nbytes = nbytes
-        self._add(nbytes)
+        self._kind, self.nbytes = kind, 0
+        self._set(nbytes)
 
-    def _add(self, nbytes: int) -> None:
-        with _lock:
-            for slot in (self._kind, _TOTAL):
-                _current[slot] += nbytes
+    def _set(self, nbytes: int) -> None:
+        kind = self._kind
+        with _lock:  # No call and no loop until the counts agree, so Ctrl-C cannot part them.
+            _current[kind] += nbytes - self.nbytes
+            _current[_TOTAL] += nbytes - self.nbytes
+            self.nbytes = nbytes
+            for slot in (kind, _TOTAL):
                 _peak[slot] = max(_peak[slot], _current[slot])
 
     def __del__(self) -> None:
-        if _lock is not None:  # Module globals are cleared at exit.
-            self._add(-self.nbytes)
+        # Module globals are cleared at exit, and Ctrl-C may have stopped `__init__`.
+        if _lock is not None and hasattr(self, "nbytes"):
+            self._set(0)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a memory charge cannot be copied or pickled")
@@ -61,16 +64,3 @@ def memory() -> Memory:
     with _lock:
         current, peak = _current.copy(), _peak.copy()
     return Memory(*map(Usage, current, peak))
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _lock.acquire(),
-        after_in_parent=lambda: _lock.release(),
-        after_in_child=_renew_lock,
-    )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
+
+_ALWAYS_THERE = 8 << 20  # Less than this is not worth the system calls.
 
 
 def memory_limit(root: Path = Path("/")) -> int:
@@ -13,20 +16,42 @@ def memory_limit(root: Path = Path("/")) -> int:
     return min((psutil.virtual_memory().total, *_cgroup_limits(root)))
 
 
+def require(nbytes: int, what: str) -> None:
+    """Raise `MemoryError` unless this process can get `nbytes` more.
+
+    For native code that would abort if an allocation failed, and for memory that the system would
+    grant at first, only to kill the process when it is used.
+    """
+    if nbytes < _ALWAYS_THERE:
+        return
+    import psutil
+
+    resident = psutil.Process().memory_info().rss
+    try:
+        if nbytes > min(psutil.virtual_memory().available, memory_limit() - resident):
+            raise OverflowError
+        mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY).close()  # This meets `ulimit`'s limits.
+    except (OSError, OverflowError):
+        raise MemoryError(
+            f"{what} needs about {nbytes >> 20:,} MiB, which is more than this process can get"
+        ) from None
+
+
 def _cgroup_limits(root: Path) -> Iterator[int]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
-            mount, name = "sys/fs/cgroup", "memory.max"
+            # Above `memory.high` a process is not killed, but slowed until it is below again.
+            mount, names = "sys/fs/cgroup", ["memory.max", "memory.high"]
         elif "memory" in controllers.split(","):
-            mount, name = "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+            mount, names = "sys/fs/cgroup/memory", ["memory.limit_in_bytes"]
         else:
             continue
         # A container mounts its own group as the root, so the deeper folders may not exist.
         group = Path(path.lstrip("/"))
         for folder in (group, *group.parents):
-            if (text := _read(root / mount / folder / name).strip()).isdigit():
-                yield int(text)
+            texts = (_read(root / mount / folder / name).strip() for name in names)
+            yield from (int(text) for text in texts if text.isdigit())
 
 
 def _read(path: Path) -> str:

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import settings
 
 import primitive_cache as pc
-from primitive_cache.backends.cuda import builder as cuda
-from primitive_cache.backends.onednn import builder as onednn
+from primitive_cache.backends.cuda import backend as cuda
+from primitive_cache.backends.lookup import BACKENDS
 from support import fake_cupy
 from support.devices import Backend
 
@@ -66,6 +66,6 @@ def backend(request):
         return Backend(xp, dtype or "float32")
     if dtype:
         dtype = pytest.importorskip("ml_dtypes").bfloat16
-        if "bfloat16" not in onednn.dtypes():
+        if "bfloat16" not in BACKENDS["cpu"].dtypes():
             pytest.skip("this CPU has no bfloat16")
     return Backend(np, dtype or "float32")

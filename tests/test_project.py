@@ -12,28 +12,24 @@ import pytest
 import primitive_cache as pc
 from support import ROOT, python
 
-# Each part may import those that come after it, and no others.
-ORDER = [
-    "bench",
-    "torch",
-    "observe",
-    "ops",
-    "backends",
-    "taps",
-    "descriptors",
-    "tensors",
-    "memoize",
-    "context",
-    "cache",
-    "flights",
-    "ledger",
-    "sizing",
-    "limits",
-    "events",
-    "accounting",
-    "envconfig",
-    "policies",
+# Each part may import those in later rows, and no others.
+LAYERS = [
+    ["__main__", "__init__"],
+    ["bench"],
+    ["torch"],
+    ["startup", "old_paths"],
+    ["observe"],
+    ["recordings"],
+    ["ops"],
+    ["dispatch"],
+    ["backends", "caching"],
+    ["ir", "envconfig"],
+    ["policies", "accounting", "limits"],
+    ["forking", "errors"],
 ]
+RANKS = {part: rank for rank, row in enumerate(LAYERS) for part in row}
+# The first use of the cache starts a warm start, which needs the operators.
+UPWARD = {("caching/context", "startup")}
 SOURCES = [
     path
     for folder in ("primitive_cache", "bench", "policies", "envconfig")
@@ -53,23 +49,19 @@ def imports(path):
 
 def test_imports_point_one_way():
     for path in SOURCES:
-        part = (
-            path.relative_to(ROOT)
-            .with_suffix("")
-            .as_posix()
-            .removeprefix("primitive_cache/")
-            .split("/")[0]
-        )
+        module = path.relative_to(ROOT).with_suffix("").as_posix().removeprefix("primitive_cache/")
+        part = module.split("/")[0]
+        assert part in RANKS, f"give {part} its place in LAYERS"
         for name in imports(path):
             package, *inside = name.split(".")
             assert package not in ("bench", "policies", "envconfig"), f"{path} imports {name} bare"
-            if package == "primitive_cache" and inside and part in ORDER:
-                assert ORDER.index(inside[0]) >= ORDER.index(part), f"{path} imports {name}"
-                assert part != "backends" or inside[0] not in ("cache", "context", "ledger")
+            if package == "primitive_cache" and inside and inside[0] not in (part, *pc.__all__):
+                is_downward = RANKS[inside[0]] > RANKS[part]
+                assert is_downward or (module, inside[0]) in UPWARD, f"{path} imports {name}"
 
 
-def test_no_module_has_a_public_functions_name():
-    assert not {path.stem for path in SOURCES} & set(pc.__all__)
+def test_no_module_shadows_a_public_function():
+    assert not RANKS.keys() & set(pc.__all__)
 
 
 def test_import_loads_nothing_heavy_and_ignores_the_users_modules(tmp_path):
@@ -105,6 +97,7 @@ def test_the_wheel_holds_every_source_file_even_without_the_symlinks(tmp_path):
         "primitive_cache/" + name.removeprefix("primitive_cache/")
         for name in tracked
         if name.split("/")[0] in ("primitive_cache", "bench", "policies", "envconfig")
+        and not name.startswith("bench/speed/")
     }
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected

@@ -3,12 +3,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from primitive_cache.backends.cuda.builder import gpus
-from primitive_cache.bench import info
+from primitive_cache.backends.cuda.backend import gpus
+from primitive_cache.bench.cli import info
 from primitive_cache.bench.speed import overheads, policies, sizing_advice
 from primitive_cache.bench.speed.requests import Sizes
-from primitive_cache.descriptors import UnsupportedError
-from primitive_cache.observe.textfile import InputError
+from primitive_cache.errors import InputError, UnsupportedError
 
 _MODELS = "resnet18", "minilm", "wav2vec2", "distilgpt2"
 _VARIANTS = "optimize", "channels-last", "to_mkldnn", "compile"

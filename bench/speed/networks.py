@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import multiprocessing
 import runpy
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import geometric_mean
@@ -21,12 +19,13 @@ from torch import nn
 from torch.utils import mkldnn
 
 import primitive_cache as pc
-from primitive_cache.bench.live import peak_rss
+from primitive_cache.bench.replay.live import peak_rss
 from primitive_cache.bench.speed.models import WORKLOADS, Request
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.bench.speed.timing import rss, show
 from primitive_cache.bench.text import mebibytes, seconds
-from primitive_cache.observe.textfile import InputError
+from primitive_cache.bench.workers import pool
+from primitive_cache.errors import InputError
 from primitive_cache.torch import optimize
 
 
@@ -101,10 +100,6 @@ def _answer(name: str, variant: str, request: Sequence[Any]) -> tuple[Any, float
     return result.numpy(), perf_counter() - start, peak_rss()
 
 
-def _process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
 def adapter(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: int | None) -> None:
     """Each variant has a process of its own, and they take turns at every request."""
     gains = []
@@ -114,7 +109,7 @@ def adapter(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: 
         }
         peaks, errors, failures = {}, dict.fromkeys(times, 0.0), {}
         with ExitStack() as stack:
-            workers = {variant: stack.enter_context(_process()) for variant in times}
+            workers = {variant: stack.enter_context(pool(1)) for variant in times}
             for loading in [worker.submit(_load, name) for worker in workers.values()]:
                 loading.result()
             for request in itertools.islice(_requests(name, sizes), count):
@@ -183,7 +178,7 @@ def memory(sizes: Sizes, names: Sequence[str], count: int) -> None:
         ):
             with (
                 mock.patch.dict("os.environ", ONEDNN_PRIMITIVE_CACHE_CAPACITY=capacity),
-                _process() as worker,
+                pool(1) as worker,
             ):
                 *figures, entries = worker.submit(_memory, name, variant, shapes).result()
             rows.append((label, *map(mebibytes, figures), str(entries)))

@@ -14,6 +14,7 @@ from torch.nn import functional
 import primitive_cache as pc
 from primitive_cache.bench.speed.timing import race, show
 from primitive_cache.bench.text import seconds
+from primitive_cache.caching.cache import store_of
 
 
 def _random(*shape: int) -> Any:
@@ -89,7 +90,7 @@ def convolutions() -> None:
                 partial(functional.conv2d, x, w, None, stride, kernel // 2),
                 partial(functional.conv2d, x_last, w_last, None, stride, kernel // 2),
             )
-        plan = next(iter(cache._slots.values()))[0]
+        plan = next(iter(store_of(cache).slots.values()))[0]
         ratios.append((plain / ours, last / ours, plain / ours_nchw))
         name = f"{inputs} to {outputs}, {kernel}x{kernel}/{stride} at {size}"
         rows.append(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from statistics import mean
 
-from primitive_cache.bench import catalog, live
-from primitive_cache.bench.rows import Setup
+from primitive_cache.bench.replay import live
+from primitive_cache.bench.results import Setup
 from primitive_cache.bench.speed.timing import show
+from primitive_cache.bench.streams import catalog
 from primitive_cache.bench.text import seconds
 
 _SIZE = 256

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from primitive_cache.bench.stream import Ints
-from primitive_cache.observe.textfile import InputError
+from primitive_cache.bench.streams.stream import Ints
+from primitive_cache.errors import InputError
 
 _LEVELS = 0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.99, 1
 _QUANTILES = {

@@ -8,16 +8,17 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from primitive_cache.bench import advice, readers
+from primitive_cache.bench import advice
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.bench.speed.timing import show
+from primitive_cache.bench.streams import readers
 from primitive_cache.bench.text import mebibytes, seconds
 from primitive_cache.envconfig import child_environment
 
 _REQUESTS, _ROUNDS = 400, 1
 _PROGRAM = """
 import sys, time, torch
-from primitive_cache.bench.live import peak_rss
+from primitive_cache.bench.replay.live import peak_rss
 width = int(sys.argv[1])
 layers = [torch.nn.Conv1d(1, width, 10, 5)]
 layers += [torch.nn.Conv1d(width, width, 3, 2) for _ in range(4)]

@@ -1,1 +1,1 @@
-"""Recording, profiling, warm starts and metrics."""
+"""The recorder, the profiler and metrics."""

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from primitive_cache import accounting, context
-from primitive_cache.cache import PrimitiveCache
+from primitive_cache import accounting
+from primitive_cache.caching import context
+from primitive_cache.caching.cache import PrimitiveCache
 
 __all__ = ["Collector"]
 
@@ -33,7 +34,7 @@ class Collector(registry.Collector):
         self._cache = cache
 
     def collect(self) -> Iterator[Metric]:
-        stats = (self._cache or context.current()).stats()
+        stats = self._cache.stats() if self._cache else context.stats()
         for field, text in _COUNTERS.items():
             yield CounterMetricFamily(f"primitive_cache_{field}", text, getattr(stats, field))
         for name, (field, text) in _GAUGES.items():

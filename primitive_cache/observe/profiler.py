@@ -11,8 +11,9 @@ from time import perf_counter
 from typing import Any
 
 from primitive_cache.accounting import Memory, memory
-from primitive_cache.observe import keys
+from primitive_cache.ir.key import Key
 from primitive_cache.observe.session import Session, log
+from primitive_cache.recordings import keys
 
 #: The trace holds this many of the latest events.
 CAPACITY = 100_000
@@ -72,7 +73,7 @@ class Profiler(Session):
 
         for kind, key, start, end, thread, held in self._events.copy():
             yield {
-                "name": f"{kind} {keys.operator_of(key) or 'entry'}",
+                "name": f"{kind} {key.operator if isinstance(key, Key) else 'entry'}",
                 "cat": kind,
                 **(
                     {"ph": "i", "s": "t"}

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Hashable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 import psutil
 
-from primitive_cache.observe import keys
-from primitive_cache.observe.recordings import Writer
 from primitive_cache.observe.session import Session, log
+from primitive_cache.recordings import keys
+from primitive_cache.recordings.jsonl import SOURCE
+from primitive_cache.recordings.writer import Writer
 
 _FLUSH_SECONDS = 0.25
 _BACKLOG = 4096
@@ -21,10 +26,19 @@ _Event = tuple[Hashable, bool, float | None, int | None]
 
 
 class Recorder(Session):
-    """Callers only queue events. A thread writes them, so an idle service's reach the disk too."""
+    """Callers only queue events, and a thread of its own writes them.
+
+    So an idle service's events reach the disk too, and Ctrl-C cannot tear a batch.
+    """
+
+    _has_thread: bool
+    _is_over: bool
+    _is_closed: bool
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
+        #: Whether to replace an earlier recording even if there was no lookup.
+        self.replaces_anyway = False
         self._writer: Writer | None = None
         self._forget()
 
@@ -39,57 +53,76 @@ class Recorder(Session):
 
     def _add(self, event: _Event) -> None:
         self._events.append(event)
-        if (len(self._events) >= _BACKLOG or not self._opened) and self._lock.acquire(
-            blocking=False
-        ):
-            try:
-                self._drain()
-            finally:
-                self._lock.release()
+        if not self._has_thread:  # A forked child starts its own file at its first lookup.
+            self._start_thread()
+        elif len(self._events) >= _BACKLOG:
+            self._wake.put(None)
+            time.sleep(0.001)  # Let the thread catch up, so that the queue stays short.
 
     def _open(self) -> None:
-        self._opened = True
-        self._writer = Writer(self.path, keys.encode)
-        self._writer.source("primitive-cache")
-        threading.Thread(
-            target=self._keep_writing, name="primitive-cache recorder", daemon=True
-        ).start()
+        self._writer = Writer(self.path, SOURCE, keys.encode)
+        self._start_thread()
+
+    def _start_thread(self) -> None:
+        # One call with no Python in it: `Thread.start` could be interrupted half-way.
+        with self._starting, suppress(RuntimeError):  # At exit, no thread can be started.
+            if not self._has_thread:
+                self._has_thread = True
+                _thread.start_new_thread(self._keep_writing, ())
 
     def _keep_writing(self) -> None:
-        while not self._closing.wait(_FLUSH_SECONDS):
-            with self._lock:
-                if self._events:
-                    self._drain()
+        while not self._is_closed:
+            with self._writing:
+                self._drain()
+            with suppress(Empty):
+                self._wake.get(timeout=_FLUSH_SECONDS)
 
     def _drain(self) -> None:
-        if not self._opened:  # A forked child starts its own file at its first lookup.
+        if self._events and self._writer is None and not self._is_over:
             try:
-                self._open()
+                self._writer = Writer(self.path, SOURCE, keys.encode)
             except OSError as error:
-                log.warning("this process is not recorded: %s", error)
+                self._fail(error)
         writer = self._writer
-        for _ in range(len(self._events)):
-            key, is_kernel, seconds, nbytes = self._events.popleft()
-            if writer and is_kernel:
-                writer.kernel(key, seconds or 0.0)
-            elif writer:
-                writer.lookup(key, seconds, nbytes)
-        if writer:
+        if writer is None or self._is_over:
+            self._events.clear()
+        elif self._events:
+            for _ in range(len(self._events)):
+                key, is_kernel, seconds, nbytes = self._events.popleft()
+                if is_kernel:
+                    writer.kernel(key, seconds or 0.0)
+                else:
+                    writer.lookup(key, seconds, nbytes)
             writer.flush(psutil.Process().memory_info().rss)
+            self._fail(writer.failure)
+
+    def _fail(self, error: OSError | None) -> None:
+        if error and not self._is_over:
+            self._is_over = True
+            log.warning("recording to %s stopped: %s", self.path, error)
 
     def _close(self) -> None:
-        self._closing.set()
-        with self._lock:
-            if self._writer:
+        self._is_closed = True
+        self._wake.put(None)
+        with self._writing:
+            try:
                 self._drain()
-                self._writer.close()
-                self._writer = None
+                if writer := self._writer:
+                    if writer.is_untouched and self.replaces_anyway:
+                        writer.start_over()
+                    writer.close()
+                    self._fail(writer.failure)
+            finally:
+                self._is_over = True  # So that a late event opens no file.
+                if self._writer:
+                    self._writer.abandon()
 
     def _forget(self) -> None:
         if self._writer:
             self._writer.abandon()
         self._writer = None
-        self._opened = False
+        self._has_thread = self._is_over = self._is_closed = False
         self._events: deque[_Event] = deque()
-        self._lock = threading.Lock()
-        self._closing = threading.Event()
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._starting: threading.RLock = threading.RLock()
+        self._writing: threading.Lock = threading.Lock()

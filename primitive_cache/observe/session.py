@@ -8,15 +8,15 @@ import os
 from abc import ABC, abstractmethod
 from multiprocessing import util
 from pathlib import Path
-from typing import Self
 
-from primitive_cache import events
+from primitive_cache import forking
+from primitive_cache.caching import events
 
 log = logging.getLogger("primitive_cache")
 
 
 class Session(events.Listener, ABC):
-    """Listens inside a `with` block. A forked child goes on only if the path has `{pid}` in it."""
+    """Listens from `start` to `stop`. A forked child goes on only if the path has `{pid}` in it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._template = os.fspath(path)
@@ -36,16 +36,16 @@ class Session(events.Listener, ABC):
     def _forget(self) -> None:
         """Drop what a forked child inherited."""
 
-    def __enter__(self) -> Self:
+    def start(self) -> None:
+        for other in _sessions():
+            if type(other) is not type(self) and other.path.resolve() == self.path.resolve():
+                raise FileExistsError(f"{self.path} cannot hold both a recording and a profile")
         self._open()
         events.listeners.append(self)
         # multiprocessing's forked workers leave without running `atexit`.
-        util.register_after_fork(
-            self, lambda self: util.Finalize(self, self.__exit__, exitpriority=0)
-        )
-        return self
+        util.register_after_fork(self, lambda self: util.Finalize(self, self.stop, exitpriority=0))
 
-    def __exit__(self, *exc_info: object) -> None:
+    def stop(self) -> None:
         if self in events.listeners:
             events.listeners.remove(self)
             self._close()
@@ -56,9 +56,9 @@ def _sessions() -> list[Session]:
 
 
 @atexit.register
-def _close_all() -> None:
+def _stop_all() -> None:
     for session in _sessions():
-        session.__exit__()
+        session.stop()
 
 
 def _after_fork() -> None:
@@ -68,5 +68,4 @@ def _after_fork() -> None:
             events.listeners.remove(session)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forking.call_in_child(_after_fork)

@@ -7,22 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from primitive_cache.descriptors import (
-    Convolution,
-    Descriptor,
-    Epilogue,
-    Fill,
-    WeightGradient,
-    Window,
-)
-from primitive_cache.ops import arrays, checks, reduction
-from primitive_cache.ops.arrays import Array
-from primitive_cache.ops.dispatch import run
-from primitive_cache.ops.elementwise import read_activation
-from primitive_cache.ops.rules import Output, rule
-from primitive_cache.tensors import Dims, Tensor, channels_last
+from primitive_cache.dispatch import arrays, checks
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run
+from primitive_cache.dispatch.checks import read_activation
+from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.ir.descriptors import Convolution, Descriptor, Epilogue, Fill, WeightGradient
+from primitive_cache.ir.key import ConvolutionOptions, Geometry
+from primitive_cache.ir.tensors import Dims, Tensor, channels_last
+from primitive_cache.ir.windows import Window, padded, reaches, tighten
+from primitive_cache.ops import reduction
 
 Ints = int | Sequence[int]
 
@@ -38,10 +34,9 @@ class Filter(NamedTuple):
     output_padding: Dims | None
 
 
-def read_filter(
-    weight: Dims, spatial: int, stride: Any, padding: Any, dilation: Any, groups: Any, extra: Any
-) -> Filter:
-    """Validate a convolution's options. `extra` is a transposed one's `output_padding`."""
+def read_filter(weight: Dims, geometry: tuple[Any, ...]) -> Filter:
+    """Validate a convolution's options, which are laid out as `Geometry`."""
+    spatial, stride, padding, dilation, groups, extra = Geometry(*geometry)
     if len(weight) != spatial + 2 or 0 in weight:
         raise ValueError(
             f"weight must have {spatial + 2} dimensions, none empty, but its shape is {weight}"
@@ -70,32 +65,6 @@ def read_filter(
     return Filter(window, groups, weight[0], weight[1] * groups, extra)
 
 
-def reaches(window: Window) -> Dims:
-    """Return how far the kernel extends on each axis, its dilation included."""
-    return tuple(d * (k - 1) + 1 for k, d in zip(window.kernel, window.dilation, strict=True))
-
-
-def padded(window: Window, sizes: Dims) -> Dims:
-    return tuple(map(sum, zip(sizes, window.before, window.after, strict=True)))
-
-
-def tighten(window: Window, sizes: Dims, counts: Dims) -> Window:
-    """Return a window that makes exactly `counts` steps, with no needlessly large number in it.
-
-    A stride or dilation that is never applied could overflow a kernel's 32-bit arithmetic.
-    """
-    stride = tuple(s if n > 1 else 1 for s, n in zip(window.stride, counts, strict=True))
-    dilation = tuple(d if k > 1 else 1 for d, k in zip(window.dilation, window.kernel, strict=True))
-    axes = zip(sizes, counts, stride, reaches(window), window.before, strict=True)
-    after = []
-    for axis, (size, count, step, reach, before) in enumerate(axes):
-        needed = (count - 1) * step + reach - size - before
-        after.append(max(needed, 0))
-        if count == 1 and needed < 0:  # The one step leaves input over, and a second must not fit.
-            stride = (*stride[:axis], 1 - needed, *stride[axis + 1 :])
-    return Window(window.kernel, stride, dilation, window.before, tuple(after))
-
-
 def _steps(output: Output, window: Window, src: Dims) -> Dims:
     """Return a plain convolution's output sizes."""
     sizes, extents = padded(window, src[2:]), reaches(window)
@@ -115,7 +84,7 @@ def _check_channels(src: Dims, weight: Dims, f: Filter) -> None:
         )
 
 
-@rule("convolution", "input", "weight", "bias?", "residual?")
+@rule("convolution", "input", "weight", "bias?", "residual?", options=ConvolutionOptions)
 def _convolution(
     output: Output,
     input: Tensor,
@@ -123,11 +92,11 @@ def _convolution(
     bias: Tensor | None,
     residual: Tensor | None,
     geometry: tuple[Any, ...],
-    activation: Any = None,
-    packed: bool = False,
-    row_major: bool = False,
+    activation: Any,
+    packed: bool,
+    row_major: bool,
 ) -> Descriptor:
-    f = read_filter(weight.shape, *geometry)
+    f = read_filter(weight.shape, geometry)
     src = checks.batched("input", input, len(f.window.kernel))
     _check_channels(src.shape, weight.shape, f)
     checks.shaped("bias", bias, (f.out_channels,))
@@ -157,7 +126,7 @@ def _convolution(
 def _gradient(
     output: Output, grad: Tensor, src: Dims, weight: Dims, geometry: Any
 ) -> tuple[Window, int]:
-    f = read_filter(weight, *geometry)
+    f = read_filter(weight, geometry)
     _check_channels(src, weight, f)
     sizes = _steps(output, f.window, src)
     checks.shaped("grad_output", grad, (src[0], f.out_channels, *sizes))
@@ -182,80 +151,103 @@ def _backward_weights(
     return WeightGradient(dst, src, grad, window, groups) if src.size else Fill(dst, 0.0)
 
 
-class _Conv(Protocol):
-    def __call__(
-        self,
-        input: Array,
-        weight: Array,
-        bias: Array = None,
-        stride: Ints = 1,
-        padding: Ints | str = 0,
-        dilation: Ints = 1,
-        groups: int = 1,
-        *,
-        out: Array = None,
-    ) -> Array: ...
+def conv1d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    out: Array = None,
+) -> Array:
+    """Convolve (batch, in, length) with `weight` (out, in / groups, ...)."""
+    geometry = 1, stride, padding, dilation, groups, None
+    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
 
 
-class _ConvTranspose(Protocol):
-    def __call__(
-        self,
-        input: Array,
-        weight: Array,
-        bias: Array = None,
-        stride: Ints = 1,
-        padding: Ints = 0,
-        output_padding: Ints = 0,
-        groups: int = 1,
-        dilation: Ints = 1,
-        *,
-        out: Array = None,
-    ) -> Array: ...
+def conv2d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    out: Array = None,
+) -> Array:
+    """Convolve (batch, in, height, width) with `weight` (out, in / groups, ...)."""
+    geometry = 2, stride, padding, dilation, groups, None
+    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
 
 
-def _conv(spatial: int) -> _Conv:
-    def conv(
-        input: Array,
-        weight: Array,
-        bias: Array = None,
-        stride: Ints = 1,
-        padding: Ints | str = 0,
-        dilation: Ints = 1,
-        groups: int = 1,
-        *,
-        out: Array = None,
-    ) -> Array:
-        """Convolve (batch, in, ...) with `weight` (out, in / groups, ...), as PyTorch does."""
-        geometry = spatial, stride, padding, dilation, groups, None
-        return run("convolution", (geometry,), (input, weight, bias, None), out)
-
-    conv.__name__ = conv.__qualname__ = f"conv{spatial}d"
-    return conv
+def conv3d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    out: Array = None,
+) -> Array:
+    """Convolve (batch, in, depth, height, width) with `weight` (out, in / groups, ...)."""
+    geometry = 3, stride, padding, dilation, groups, None
+    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
 
 
-def _conv_transpose(spatial: int) -> _ConvTranspose:
-    def conv(
-        input: Array,
-        weight: Array,
-        bias: Array = None,
-        stride: Ints = 1,
-        padding: Ints = 0,
-        output_padding: Ints = 0,
-        groups: int = 1,
-        dilation: Ints = 1,
-        *,
-        out: Array = None,
-    ) -> Array:
-        """Transposed convolution with `weight` (in, out / groups, ...), as PyTorch does it."""
-        geometry = spatial, stride, padding, dilation, groups, output_padding or 0
-        return run("convolution", (geometry,), (input, weight, bias, None), out)
-
-    conv.__name__ = conv.__qualname__ = f"conv_transpose{spatial}d"
-    return conv
+def conv_transpose1d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    out: Array = None,
+) -> Array:
+    """The transpose of `conv1d`, with `weight` (in, out / groups, ...)."""
+    geometry = 1, stride, padding, dilation, groups, output_padding or 0
+    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
 
 
-conv1d, conv2d, conv3d = _conv(1), _conv(2), _conv(3)
-conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose, (1, 2, 3))
+def conv_transpose2d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    out: Array = None,
+) -> Array:
+    """The transpose of `conv2d`, with `weight` (in, out / groups, ...)."""
+    geometry = 2, stride, padding, dilation, groups, output_padding or 0
+    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
+
+
+def conv_transpose3d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    out: Array = None,
+) -> Array:
+    """The transpose of `conv3d`, with `weight` (in, out / groups, ...)."""
+    geometry = 3, stride, padding, dilation, groups, output_padding or 0
+    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
 
 
 def conv_backward(
@@ -284,7 +276,7 @@ def conv_backward(
                 f"{name} must have {weight.ndim} dimensions like weight, and only its batch may be "
                 f"empty, but its shape is {array.shape}"
             )
-    geometry = weight.ndim - 2, stride, padding, dilation, groups, None
+    geometry = Geometry(weight.ndim - 2, stride, padding, dilation, groups)
     return (
         run("convolution_backward_data", (geometry, input.shape), (grad, weight))
         if wanted[0]

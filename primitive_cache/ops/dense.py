@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from primitive_cache.descriptors import Descriptor, Epilogue, Fill, Linear, Matmul
-from primitive_cache.ops import arrays, checks, layout, reduction
-from primitive_cache.ops.arrays import Array
-from primitive_cache.ops.dispatch import run
-from primitive_cache.ops.elementwise import read_activation
-from primitive_cache.ops.rules import Output, rule
-from primitive_cache.tensors import Dims, Tensor
+from primitive_cache.dispatch import arrays, checks
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run
+from primitive_cache.dispatch.checks import read_activation
+from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.ir.descriptors import Descriptor, Epilogue, Fill, Linear, Matmul
+from primitive_cache.ir.key import LinearOptions
+from primitive_cache.ir.tensors import Dims, Tensor
+from primitive_cache.ops import layout, reduction
 
 
 def out_features(weight: Dims) -> int:
@@ -28,15 +30,15 @@ def _result_shape(src: Dims, weight: Dims) -> Dims:
     return (*src[:-1], outputs)
 
 
-@rule("linear", "input", "weight", "bias?", "residual?")
+@rule("linear", "input", "weight", "bias?", "residual?", options=LinearOptions)
 def _linear(
     output: Output,
     src: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
-    activation: Any = None,
-    packed: bool = False,
+    activation: Any,
+    packed: bool,
 ) -> Descriptor:
     shape = _result_shape(src.shape, weight.shape)
     checks.shaped("bias", bias, shape[-1:])
@@ -65,7 +67,7 @@ def _matmul(output: Output, input: Tensor, other: Tensor) -> Descriptor:
 
 def linear(input: Array, weight: Array, bias: Array = None, *, out: Array = None) -> Array:
     """Return `input @ weight.T + bias`. For fixed weights, the layer `Linear` is faster."""
-    return run("linear", (), (input, weight, bias, None), out)
+    return run("linear", (None, False), (input, weight, bias, None), out)
 
 
 def matmul(input: Array, other: Array, *, out: Array = None) -> Array:

@@ -2,59 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from primitive_cache.descriptors import Activation, Binary, Descriptor, Unary
-from primitive_cache.ops import arrays, checks
-from primitive_cache.ops.arrays import Array
-from primitive_cache.ops.dispatch import run
-from primitive_cache.ops.rules import Output, rule
-from primitive_cache.tensors import Tensor
-
-# name: its parameters and their defaults
-_ACTIVATIONS: dict[str, dict[str, float]] = {
-    "relu": {},
-    "gelu": {},
-    "gelu_tanh": {},
-    "silu": {},
-    "sigmoid": {},
-    "tanh": {},
-    "hardswish": {},
-    "leaky_relu": {"negative_slope": 0.01},
-    "elu": {"alpha": 1.0},
-    "clamp": {"min": -math.inf, "max": math.inf},
-}
+from primitive_cache.dispatch import arrays, checks
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run
+from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.ir.descriptors import Binary, Descriptor, Unary
+from primitive_cache.ir.tensors import Tensor
 
 
-def read_activation(spec: Any) -> Activation:
-    """Read a name, or a tuple of a name and its parameters."""
-    name, *given = spec if isinstance(spec, tuple) and spec else (spec,)
-    if not isinstance(name, str) or name not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(_ACTIVATIONS)}, not {spec!r}")
-    defaults = _ACTIVATIONS[name]
-    if len(given) > len(defaults):
-        raise ValueError(f"activation {name!r} takes {len(defaults)} parameters, not {len(given)}")
-    values = list(defaults.values())
-    for index, (parameter, value) in enumerate(zip(defaults, given, strict=False)):
-        if value is not None:
-            values[index] = checks.number(parameter, value)
-    if name == "clamp":
-        values[0] = min(values)  # As in PyTorch, the upper bound wins.
-    return Activation(name, *values)
-
-
-@rule("unary", "input")
+@rule("unary", "input", in_place=True)
 def _unary(output: Output, src: Tensor, *spec: Any) -> Descriptor:
-    return Unary(output(src.shape, src.order), src, read_activation(spec))
+    return Unary(output(src.shape, src.order), src, checks.read_activation(spec))
 
 
-@rule("binary", "input", "other")
+@rule("binary", "input", "other", in_place=True, broadcasts=True)
 def _binary(output: Output, left: Tensor, right: Tensor, kind: str) -> Descriptor:
     message = f"input of shape {left.shape} and other of shape {right.shape} do not broadcast"
     shape = checks.broadcast(left.shape, right.shape, message)
-    order = next((t.order for t in (left, right) if t.shape == shape), None)
-    return Binary(output(shape, order), kind, left, right)
+    leader = next((t for t in (left, right) if t.shape == shape), None)
+    order = leader.order if leader and leader.is_regular else None
+    return Binary(output(shape, order), kind, left.unbroadcast(), right.unbroadcast())
 
 
 def relu(input: Array, *, out: Array = None) -> Array:
@@ -110,17 +79,10 @@ def clamp(
 
 def _combine(kind: str, left: Array, right: Array, out: Array) -> Array:
     if isinstance(right, int | float):
-        right = _scalar(right, arrays.adopt("input", left))
+        right = arrays.scalar(right, arrays.adopt("input", left))
     elif isinstance(left, int | float):
-        left = _scalar(left, arrays.adopt("other", right))
+        left = arrays.scalar(left, arrays.adopt("other", right))
     return run("binary", (kind,), (left, right), out)
-
-
-def _scalar(value: float, like: Array) -> Array:
-    if arrays.is_cupy(like):
-        with like.device:
-            return arrays.namespace(like).full((), value, like.dtype)
-    return arrays.namespace(like).array(value, like.dtype)
 
 
 def add(input: Array, other: Array, *, out: Array = None) -> Array:

@@ -7,72 +7,38 @@ from typing import Any, ClassVar
 
 from numpy import ndarray
 
-from primitive_cache.context import current
-from primitive_cache.events import listeners
-from primitive_cache.ops import arrays, dense, dispatch, rules
-from primitive_cache.ops.arrays import Array
+from primitive_cache.caching.context import current
+from primitive_cache.dispatch import arrays, checks, plans
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run_layer
+from primitive_cache.dispatch.weights import LayerOptions, Weights
+from primitive_cache.ir.key import ConvolutionOptions, Geometry, LinearOptions
+from primitive_cache.ir.tensors import Dims
+from primitive_cache.ops import dense
 from primitive_cache.ops.convolution import Ints, read_filter
-from primitive_cache.ops.elementwise import read_activation
-from primitive_cache.ops.weights import Weights
-from primitive_cache.tensors import Dims
 
 #: A name such as "relu", or a name with its parameters: ("leaky_relu", 0.2), ("clamp", 0, 6).
 ActivationSpec = str | tuple[Any, ...] | None
 
 
-def apply(weights: Weights, input: Array, residual: Array = None, out: Array = None) -> Array:
-    """Run the layer that `weights` belongs to."""
-    w = weights
-    if (
-        type(input) is ndarray
-        and out is None
-        and w.on_cpu
-        and not listeners
-        and input.flags.aligned
-    ):
-        if residual is None:
-            added = None
-        elif type(residual) is ndarray and residual.flags.aligned:
-            added = residual.shape, residual.strides, residual.dtype
-        else:
-            return dispatch.run_carefully(
-                w.name, w.options, (input, w.weight, w.bias, residual), None, w.supply
-            )
-        src = input.shape, input.strides, input.dtype
-        threads = dispatch.team_size()
-        plan = current()._find(
-            (w.name, w.options, threads, src, w.weight_signature, w.bias_signature, added, None)
-        )
-        if plan is not None:
-            packing = plan.packing
-            weight = (
-                w.weight
-                if packing is None
-                else (w.packed.get(packing.name) or w.pack(packing)).array
-            )
-            return plan((input, weight, w.bias, residual))
-    return dispatch.run_carefully(
-        w.name, w.options, (input, w.weight, w.bias, residual), out, w.supply
-    )
-
-
 class Layer(ABC):
     """Holds a copy of its weights. It can be called from many threads, pickled and copied."""
 
-    _operator: ClassVar[str]
+    _options_type: ClassVar[type[LayerOptions]]
 
     def __init__(
-        self, weight: Array, bias: Array, activation: ActivationSpec, *geometry: Any
+        self, weight: Array, bias: Array, activation: ActivationSpec, *geometry: Geometry
     ) -> None:
-        activation = dispatch.plain(activation)
+        activation = checks.plain(activation)
         if activation is not None:
-            read_activation(activation)
-        self._options: tuple[Any, ...] = (*dispatch.plain(geometry), activation, True)
+            checks.read_activation(activation)
+        # Pickles hold this as it is, so it stays a plain tuple: the first fields of the named one.
+        self._options: tuple[Any, ...] = (*checks.plain(geometry), activation, True)
         self._load(weight, bias)
 
     def __call__(self, input: Array, residual: Array = None, *, out: Array = None) -> Array:
         """Return `activation(product + bias + residual)`."""
-        return apply(self._weights, input, residual, out)
+        return run_layer(self._weights, input, residual, out)
 
     @property
     def weight(self) -> Array:
@@ -101,21 +67,20 @@ class Layer(ABC):
 
     def __repr__(self) -> str:
         weight = self._weights.weight
-        activation = f"activation={self._options[-2]!r}"
+        activation = f"activation={self._weights.options.activation!r}"
         return f"<{type(self).__name__} {weight.shape} {weight.dtype}, {activation}>"
 
     @abstractmethod
-    def _outputs(self, weight: Dims) -> int:
+    def _outputs(self, weight: Dims, options: Any) -> int:
         """Validate the weights' shape against the options, and count the output channels."""
 
     def _load(self, weight: Array, bias: Array) -> None:
         current()  # A warm start from the environment belongs here, not in the first request.
         weight = arrays.adopt("weight", weight)
         device = arrays.device_of(weight)
-        dtype = rules.check_dtype(
-            "weight", weight.dtype, dispatch.team_size() if device == "cpu" else device
-        )
-        shape = (self._outputs(weight.shape),)
+        dtype = plans.check_dtype("weight", weight.dtype, arrays.backend_of(weight))
+        options = self._options_type(*self._options)
+        shape = (self._outputs(weight.shape, options),)
         if bias is not None:
             bias = arrays.adopt("bias", bias)
             if bias.shape != shape:
@@ -125,9 +90,7 @@ class Layer(ABC):
             if arrays.device_of(bias) != device:
                 raise ValueError(f"bias is on {arrays.device_of(bias)}, but weight is on {device}")
             bias = arrays.dense_copy(bias)
-        self._weights = Weights(
-            self._operator, self._options, arrays.dense_copy(weight), bias, owned=True
-        )
+        self._weights = Weights(options, arrays.dense_copy(weight), bias, owned=True)
 
 
 def _exposed(array: Array) -> Array:
@@ -142,23 +105,23 @@ def _exposed(array: Array) -> Array:
 class Linear(Layer):
     """`linear` with fixed weights of shape (out_features, in_features)."""
 
-    _operator = "linear"
+    _options_type = LinearOptions
 
     def __init__(
         self, weight: Array, bias: Array = None, *, activation: ActivationSpec = None
     ) -> None:
         super().__init__(weight, bias, activation)
 
-    def _outputs(self, weight: Dims) -> int:
+    def _outputs(self, weight: Dims, options: Any) -> int:
         return dense.out_features(weight)
 
 
 class _Filtering(Layer):
-    _operator = "convolution"
+    _options_type = ConvolutionOptions
     _spatial: ClassVar[int]
 
-    def _outputs(self, weight: Dims) -> int:
-        return read_filter(weight, *self._options[0]).out_channels
+    def _outputs(self, weight: Dims, options: Any) -> int:
+        return read_filter(weight, options.geometry).out_channels
 
 
 class _Conv(_Filtering):
@@ -173,9 +136,8 @@ class _Conv(_Filtering):
         *,
         activation: ActivationSpec = None,
     ) -> None:
-        super().__init__(
-            weight, bias, activation, (self._spatial, stride, padding, dilation, groups, None)
-        )
+        geometry = Geometry(self._spatial, stride, padding, dilation, groups)
+        super().__init__(weight, bias, activation, geometry)
 
 
 class _ConvTranspose(_Filtering):
@@ -191,7 +153,7 @@ class _ConvTranspose(_Filtering):
         *,
         activation: ActivationSpec = None,
     ) -> None:
-        geometry = self._spatial, stride, padding, dilation, groups, output_padding or 0
+        geometry = Geometry(self._spatial, stride, padding, dilation, groups, output_padding or 0)
         super().__init__(weight, bias, activation, geometry)
 
 

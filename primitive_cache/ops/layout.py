@@ -8,14 +8,15 @@ from math import prod
 from operator import mul
 from typing import Any
 
-from primitive_cache.descriptors import Copy, Descriptor
-from primitive_cache.ops import arrays, checks
-from primitive_cache.ops.arrays import Array
-from primitive_cache.ops.dispatch import plain, run
-from primitive_cache.ops.rules import Output, rule
-from primitive_cache.tensors import Dims, Tensor
+from primitive_cache.dispatch import arrays, checks
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run
+from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.ir.descriptors import Copy, Descriptor
+from primitive_cache.ir.dtypes import DTYPES
+from primitive_cache.ir.tensors import Dims, Tensor
 
-_FLOATS = ("float32", "bfloat16", "float16")
+_FLOATS = [name for name, dtype in DTYPES.items() if dtype.is_float]
 
 
 @rule("contiguous", "input")
@@ -55,7 +56,7 @@ def cat(tensors: Sequence[Array], dim: int = 0, *, out: Array = None) -> Array:
 
 def _resolve(shape: Any, size: int) -> Dims:
     """Validate a new shape for `size` elements, and fill in its -1."""
-    dims = checks.integers("shape", plain(shape), -1)
+    dims = checks.integers("shape", checks.plain(shape), -1)
     known = prod(n for n in dims if n != -1)
     if dims.count(-1) == 1 and known:
         dims = tuple(size // known if n == -1 else n for n in dims)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from primitive_cache.descriptors import BatchNorm, Descriptor, LayerNorm, Softmax, UnsupportedError
-from primitive_cache.ops import checks
-from primitive_cache.ops.arrays import Array
-from primitive_cache.ops.dispatch import run
-from primitive_cache.ops.rules import Output, rule
-from primitive_cache.tensors import Tensor
+from primitive_cache.dispatch import checks
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run
+from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.descriptors import BatchNorm, Descriptor, LayerNorm, Softmax
+from primitive_cache.ir.tensors import Tensor
 
 
 @rule("softmax", "input")

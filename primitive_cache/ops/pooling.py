@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, Protocol
+from typing import Any
 
-from primitive_cache import taps
-from primitive_cache.descriptors import Blend, Descriptor, Pooling, Window
-from primitive_cache.ops import checks
-from primitive_cache.ops.arrays import Array
-from primitive_cache.ops.convolution import Ints, padded, reaches, tighten
-from primitive_cache.ops.dispatch import run
-from primitive_cache.ops.rules import Output, rule
-from primitive_cache.tensors import Dims, Tensor
+from primitive_cache.dispatch import checks
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run
+from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.ir import taps
+from primitive_cache.ir.descriptors import Blend, Descriptor, Pooling
+from primitive_cache.ir.tensors import Dims, Tensor
+from primitive_cache.ir.windows import Window, padded, reaches, tighten
+from primitive_cache.ops.convolution import Ints
+
+Sizes = int | Sequence[int | None]
 
 
 def resized(output: Output, input: Tensor, sizes: Dims) -> Tensor:
@@ -105,82 +108,106 @@ def _adaptive_avg_pool(output: Output, input: Tensor, spatial: int, wanted: Any)
     return adaptive(output, input, src, checks.per_axis("output_size", wanted, spatial, 0))
 
 
-class _MaxPool(Protocol):
-    def __call__(
-        self,
-        input: Array,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
-        dilation: Ints = 1,
-        ceil_mode: bool = False,
-        *,
-        out: Array = None,
-    ) -> Array: ...
+def max_pool1d(
+    input: Array,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    *,
+    out: Array = None,
+) -> Array:
+    """Return each window's largest value. `stride` defaults to `kernel_size`."""
+    return run("max_pool", (1, kernel_size, stride, padding, dilation, ceil_mode), (input,), out)
 
 
-class _AvgPool(Protocol):
-    def __call__(
-        self,
-        input: Array,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-        *,
-        out: Array = None,
-    ) -> Array: ...
+def max_pool2d(
+    input: Array,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    *,
+    out: Array = None,
+) -> Array:
+    """Return each window's largest value. `stride` defaults to `kernel_size`."""
+    return run("max_pool", (2, kernel_size, stride, padding, dilation, ceil_mode), (input,), out)
 
 
-class _AdaptivePool(Protocol):
-    def __call__(
-        self, input: Array, output_size: int | Sequence[int | None], *, out: Array = None
-    ) -> Array: ...
+def max_pool3d(
+    input: Array,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    *,
+    out: Array = None,
+) -> Array:
+    """Return each window's largest value. `stride` defaults to `kernel_size`."""
+    return run("max_pool", (3, kernel_size, stride, padding, dilation, ceil_mode), (input,), out)
 
 
-def _pools(spatial: int) -> tuple[_MaxPool, _AvgPool, _AdaptivePool]:
-    def max_pool(
-        input: Array,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
-        dilation: Ints = 1,
-        ceil_mode: bool = False,
-        *,
-        out: Array = None,
-    ) -> Array:
-        """Return each window's largest value. `stride` defaults to `kernel_size`."""
-        options = spatial, kernel_size, stride, padding, dilation, ceil_mode
-        return run("max_pool", options, (input,), out)
-
-    def avg_pool(
-        input: Array,
-        kernel_size: Ints,
-        stride: Ints | None = None,
-        padding: Ints = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-        *,
-        out: Array = None,
-    ) -> Array:
-        """Return each window's mean. `stride` defaults to `kernel_size`."""
-        options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-        return run("avg_pool", (spatial, *options), (input,), out)
-
-    def adaptive_avg_pool(
-        input: Array, output_size: int | Sequence[int | None], *, out: Array = None
-    ) -> Array:
-        """Average over windows that give `output_size`. None keeps an axis as it is."""
-        return run("adaptive_avg_pool", (spatial, output_size), (input,), out)
-
-    for function in (max_pool, avg_pool, adaptive_avg_pool):
-        function.__name__ = function.__qualname__ = f"{function.__name__}{spatial}d"
-    return max_pool, avg_pool, adaptive_avg_pool
+def avg_pool1d(
+    input: Array,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: Array = None,
+) -> Array:
+    """Return each window's mean. `stride` defaults to `kernel_size`."""
+    options = 1, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return run("avg_pool", options, (input,), out)
 
 
-max_pool1d, avg_pool1d, adaptive_avg_pool1d = _pools(1)
-max_pool2d, avg_pool2d, adaptive_avg_pool2d = _pools(2)
-max_pool3d, avg_pool3d, adaptive_avg_pool3d = _pools(3)
+def avg_pool2d(
+    input: Array,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: Array = None,
+) -> Array:
+    """Return each window's mean. `stride` defaults to `kernel_size`."""
+    options = 2, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return run("avg_pool", options, (input,), out)
+
+
+def avg_pool3d(
+    input: Array,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    out: Array = None,
+) -> Array:
+    """Return each window's mean. `stride` defaults to `kernel_size`."""
+    options = 3, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return run("avg_pool", options, (input,), out)
+
+
+def adaptive_avg_pool1d(input: Array, output_size: Sizes, *, out: Array = None) -> Array:
+    """Average over windows that give `output_size`. None keeps an axis as it is."""
+    return run("adaptive_avg_pool", (1, output_size), (input,), out)
+
+
+def adaptive_avg_pool2d(input: Array, output_size: Sizes, *, out: Array = None) -> Array:
+    """Average over windows that give `output_size`. None keeps an axis as it is."""
+    return run("adaptive_avg_pool", (2, output_size), (input,), out)
+
+
+def adaptive_avg_pool3d(input: Array, output_size: Sizes, *, out: Array = None) -> Array:
+    """Average over windows that give `output_size`. None keeps an axis as it is."""
+    return run("adaptive_avg_pool", (3, output_size), (input,), out)

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from primitive_cache.descriptors import Copy, Descriptor, Fill, Reduce
-from primitive_cache.ops import checks
-from primitive_cache.ops.arrays import Array
-from primitive_cache.ops.dispatch import run
-from primitive_cache.ops.rules import Output, rule
-from primitive_cache.tensors import Tensor
+from primitive_cache.dispatch import checks
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run
+from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.ir.descriptors import Copy, Descriptor, Fill, Reduce
+from primitive_cache.ir.tensors import Tensor
 
 Axes = int | Sequence[int] | None
 

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from primitive_cache import taps
-from primitive_cache.descriptors import Blend, Descriptor, Resample
-from primitive_cache.ops import checks, pooling
-from primitive_cache.ops.arrays import Array
-from primitive_cache.ops.dispatch import run
-from primitive_cache.ops.rules import Output, rule
-from primitive_cache.tensors import Dims, Tensor
+from primitive_cache.dispatch import checks
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.call import run
+from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.ir import taps
+from primitive_cache.ir.descriptors import Blend, Descriptor, Resample
+from primitive_cache.ir.tensors import Dims, Tensor
+from primitive_cache.ops import pooling
 
 # mode: the number of spatial axes that it needs, or None for any
 _MODES = {

@@ -9,17 +9,20 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from primitive_cache import context
-from primitive_cache.backends.onednn import library
-from primitive_cache.torch import kernels, tracing
+from primitive_cache.backends.onednn.binding import library
+from primitive_cache.caching import context
+from primitive_cache.errors import UntraceableError
+from primitive_cache.torch import replacement, tracing
 from primitive_cache.torch.fusion import Compiler
-from primitive_cache.torch.kernels import LayerForward
+from primitive_cache.torch.replacement import LayerForward
 from primitive_cache.torch.steps import GraphForward
 
 M = TypeVar("M", bound=nn.Module)
 
 _SUMMARY = "_primitive_cache_summary"
 _MOST_NAMES = 4
+# Between PyTorch's large buffers, an entry holds back several times its own size of heap.
+_PAR_SIZE = 384
 
 
 def optimize(model: M, *, inplace: bool = False, fuse: bool = True) -> M:
@@ -32,7 +35,7 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True) -> M:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     library.load()  # A missing library or a bad variable should be an error now, not a slow model.
-    context.current()._ledger.economize()
+    context.current().set_par_size(_PAR_SIZE)
     if not inplace:
         model = cast(M, tracing.clone(model))
     for module in model.modules():
@@ -43,11 +46,11 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True) -> M:
     layers = set()
     unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     for name, module in model.named_modules():
-        if base := kernels.base_class(module):
+        if base := replacement.base_class(module):
             reason = (
                 "MultiheadAttention does not call it"
                 if module in unused
-                else kernels.obstacle(module)
+                else replacement.obstacle(module)
             )
             note = (
                 f"left {base.__name__}, because {reason}" if reason else f"replaced {base.__name__}"
@@ -81,7 +84,7 @@ def _fuse(
     """Trace `module` whole, or else each of its children."""
     if (
         module in seen
-        or kernels.base_class(module)
+        or replacement.base_class(module)
         or not any(m in layers for m in module.modules())
     ):
         return
@@ -89,9 +92,9 @@ def _fuse(
     prefix = f"{name}." if name else ""
     try:
         if "forward" in vars(module):
-            raise tracing.UntraceableError("its forward was replaced")
+            raise UntraceableError("its forward was replaced")
         graph, arity = tracing.trace(module)
-    except tracing.UntraceableError as reason:
+    except UntraceableError as reason:
         if type(module).forward is not nn.Module.forward:
             notes.setdefault(f"did not fuse across {type(module).__name__}: {reason}", []).append(
                 name
@@ -102,7 +105,7 @@ def _fuse(
     compiler = Compiler(module, graph, layers)
     fused = [chain for chain in compiler.chains.values() if chain.absorbed]
     for chain in fused:
-        layer = kernels.base_class(chain.kernel.module).__name__
+        layer = replacement.base_class(chain.kernel.module).__name__
         target = prefix + str(chain.nodes[0].target).partition(".")[2]
         notes.setdefault(f"fused {' + '.join([layer, *chain.absorbed])}", []).append(target)
     for function, *_ in compiler.standins.values():

@@ -11,8 +11,8 @@ from typing import Any
 from torch import fx, nn
 
 from primitive_cache.torch import steps
-from primitive_cache.torch.kernels import Kernel, is_channels_last
 from primitive_cache.torch.patterns import Reader
+from primitive_cache.torch.replacement import Kernel, is_channels_last
 from primitive_cache.torch.steps import Fused, Ref, Step
 
 

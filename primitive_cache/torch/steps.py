@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from primitive_cache.torch import guards
-from primitive_cache.torch.kernels import Kernel
+from primitive_cache.torch.replacement import Kernel
 from primitive_cache.torch.tracing import Snapshot
 
 

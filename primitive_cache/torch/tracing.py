@@ -18,15 +18,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from primitive_cache.torch import guards, kernels
+from primitive_cache.errors import UntraceableError
+from primitive_cache.torch import guards, replacement
 
 _CONTAINERS = list, dict, set
 _ASKS_FOR_TYPE = "it branches on a value's type"
 _WATCHED = "_modules", "_forward_hooks", "_forward_pre_hooks"
-
-
-class UntraceableError(Exception):
-    """The message says why a module keeps its own `forward`."""
 
 
 class Snapshot:
@@ -122,7 +119,7 @@ class _Tracer(fx.Tracer):
         return super().create_arg(a)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        special = kernels.base_class(m) or guards.has_hooks(m) or "forward" in vars(m)
+        special = replacement.base_class(m) or guards.has_hooks(m) or "forward" in vars(m)
         return bool(special) or super().is_leaf_module(m, module_qualified_name)
 
 

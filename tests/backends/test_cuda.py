@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 import primitive_cache as pc
-from primitive_cache.backends.cuda import operators
+from primitive_cache.backends.cuda import lowering
 from primitive_cache.backends.cuda.steps import Launch
-from primitive_cache.bench import catalog, live
 from primitive_cache.bench.cli import main
-from primitive_cache.bench.rows import Setup
-from primitive_cache.ops import dispatch, rules
+from primitive_cache.bench.replay import live
+from primitive_cache.bench.results import Setup
+from primitive_cache.bench.streams import catalog
+from primitive_cache.dispatch import plans, slow_path
+from primitive_cache.dispatch.checks import plain
+from primitive_cache.ir.key import Key, Operand
 from support import reference
 from support.cases import CASES, Draw
 from support.devices import Backend, each_array
@@ -76,7 +79,7 @@ def test_results_stay_on_their_device_and_mixing_is_an_error(cupy):
 
 
 def test_a_large_convolution_is_unfolded_in_parts(cupy, monkeypatch):
-    monkeypatch.setattr(operators, "_UNFOLD_BYTES", 4000)
+    monkeypatch.setattr(lowering, "_UNFOLD_BYTES", 4000)
     gpu, x, w = Backend(cupy, "float32"), Draw(0).array(2, 40, 9, 9), Draw(1).array(6, 20, 3, 3)
     gpu.check(pc.conv2d(gpu.put(x), gpu.put(w), groups=2), reference.conv2d(x, w, groups=2))
     assert events(cupy).count("gemm") == 49
@@ -91,12 +94,13 @@ def test_the_benchmark_replays_a_stream_and_info_lists_the_gpus(cupy, tmp_path, 
 
 @pytest.mark.parametrize("name", catalog.REAL)
 def test_all_forward_primitives_of_the_real_streams_have_a_cuda_form(name):
-    from primitive_cache.bench import calls, problems
+    from primitive_cache.bench.replay import as_operator
+    from primitive_cache.bench.streams import log_line
 
-    for problem in map(problems.Problem.parse, catalog.load(name, 2000).names):
-        if not problem.propagation.startswith("backward"):
-            assert operators.assemble(
-                rules.describe(calls.as_call(problem, "cuda:0")).descriptor
+    for logged in map(log_line.LogLine.parse, catalog.load(name, 2000).names):
+        if not logged.propagation.startswith("backward"):
+            assert lowering.assemble(
+                plans.describe(as_operator.key_of(logged, "cuda:0")).descriptor
             ).steps
 
 
@@ -125,13 +129,13 @@ def sources(monkeypatch):
     """Return the kernels of a spread of calls. Nothing is allocated, so some can be vast."""
     found = {}
 
-    def collect(name, options, place, inputs, out, supply):
-        key = name, options, "cuda:0", *map(dispatch.signature, inputs), None
-        for step in operators.assemble(rules.describe(key).descriptor).steps:
+    def collect(name, options, operands, out):
+        key = Key(name, plain(options), "cuda:0", tuple(map(Operand.of, operands)))
+        for step in lowering.assemble(plans.describe(key).descriptor).steps:
             if isinstance(step, Launch):
                 found[step.source] = step.kernel
 
-    monkeypatch.setattr(dispatch, "_run_on", collect)
+    monkeypatch.setattr(slow_path, "run", collect)
     for index, (make, name, _) in enumerate(CASES.values()):
         if "transpose" not in name and name != "reshape":
             args, options = make(Draw(index), name)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from primitive_cache.backends.onednn import constants, discovery, library
+from primitive_cache.backends.onednn.binding import constants, discovery, library
 from support import python
 
 
@@ -51,7 +51,7 @@ def test_our_misses_are_onednns_unless_its_cache_is_kept(keep, misses, hits):
 def test_without_a_library_the_cache_and_the_simulator_still_work():
     done = python(
         """
-        from primitive_cache.backends.onednn import discovery
+        from primitive_cache.backends.onednn.binding import discovery
         from primitive_cache.bench.cli import main
         discovery._candidates = lambda prefix: ["/nowhere/libdnnl.so.3"]
         assert pc.stats().entries == 0

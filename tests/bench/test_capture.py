@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from primitive_cache.bench import readers
-from primitive_cache.bench.capture import Splitter
+from primitive_cache.bench.streams import readers
+from primitive_cache.bench.streams.capture import Splitter
 from primitive_cache.envconfig import child_environment
 from support.logs import COMMAND, command, log
 

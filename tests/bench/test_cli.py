@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from primitive_cache.bench import catalog
 from primitive_cache.bench.cli import main
+from primitive_cache.bench.streams import catalog
 from support.logs import as_json, command, log
 
 

@@ -7,8 +7,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from primitive_cache.bench import advice, catalog, readers, stream, wording
-from primitive_cache.observe.textfile import InputError
+from primitive_cache.bench import advice
+from primitive_cache.bench.advice import wording
+from primitive_cache.bench.streams import catalog, collector, readers
+from primitive_cache.errors import InputError
 from support import ROOT, shared
 from support.logs import PREFIX, identity, log
 
@@ -154,11 +156,11 @@ def test_limits(read, monkeypatch):
     sizes = np.random.default_rng(0).integers(1, 300, 2000).tolist()
     whole = read(log(sizes))
     assert read(log(sizes), limit=7).ids.tolist() == whole.ids[:7].tolist()
-    monkeypatch.setattr(stream, "_MOST_NAMES", 10)
+    monkeypatch.setattr(collector, "_MOST_NAMES", 10)
     hashed = read(log(sizes))
     assert (hashed.ids.tolist(), len(hashed.names)) == (whole.ids.tolist(), 10)
     np.testing.assert_allclose(hashed.kernels, whole.kernels)
-    monkeypatch.setattr(stream, "MOST_LOOKUPS", 100)
+    monkeypatch.setattr(collector, "MOST_LOOKUPS", 100)
     with pytest.raises(InputError, match="--limit"):
         read(log(sizes))
 
@@ -169,7 +171,7 @@ def test_fuzz(read, seed):
     real = "".join(f"{PREFIX}exec,{name},1\n" for name in catalog.load("vision-detect", 600).names)
     samples = [
         text.encode()
-        for text in (LOG, CSV, real, (ROOT / "tests/fixtures/version-1.jsonl").read_text())
+        for text in (LOG, CSV, real, (ROOT / "tests/releases/e5c9e04/network.jsonl").read_text())
     ]
     junk = [
         b"",

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 import primitive_cache as pc
-from primitive_cache.bench import catalog, live, ranking, readers
-from primitive_cache.bench.devices import Cpu
-from primitive_cache.bench.readers import verbose
-from primitive_cache.bench.rows import Row, Setup
-from primitive_cache.bench.stream import family
+from primitive_cache.bench.replay import live
+from primitive_cache.bench.replay.devices import Cpu
+from primitive_cache.bench.report import ranking
+from primitive_cache.bench.results import Row, Setup
+from primitive_cache.bench.streams import catalog, readers
+from primitive_cache.bench.streams.readers import verbose
+from primitive_cache.bench.streams.stream import family
 from support import python
 from support.logs import PREFIX, log
 
@@ -27,7 +29,8 @@ def test_every_kind_of_primitive_in_the_real_streams_is_rebuilt(name):
 def test_onednn_itself_logs_the_same_problems_again():
     done = python(
         """
-        from primitive_cache.bench import catalog, devices
+        from primitive_cache.bench.streams import catalog
+        from primitive_cache.bench.replay import devices
         for name in catalog.REAL:
             for key in catalog.load(name, 400).names[::3]:
                 print("wanted", key, flush=True)

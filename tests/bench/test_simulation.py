@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from primitive_cache.bench import catalog, readers, simulator, sweep
-from primitive_cache.bench.distances import Curve, reuse_distances
-from primitive_cache.bench.rows import Setup
-from primitive_cache.bench.stream import Stream
+from primitive_cache.bench.results import Setup
+from primitive_cache.bench.simulation import simulator, sweep
+from primitive_cache.bench.simulation.distances import Curve, reuse_distances
+from primitive_cache.bench.streams import catalog, readers
+from primitive_cache.bench.streams.stream import Stream
 from support import shared
 from support.logs import as_json
 

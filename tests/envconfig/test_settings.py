@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from primitive_cache.envconfig import ConfigError, cache_settings, library_settings
+from primitive_cache.envconfig import cache_settings, library_settings
+from primitive_cache.errors import ConfigError
 from support import python
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import primitive_cache as pc
-from primitive_cache.bench.problems import Sliding
+from primitive_cache.bench.streams.log_line import Sliding
 from support import python, reference, shared
 from support.cases import Draw
 from support.devices import Backend
@@ -173,13 +173,13 @@ def test_1x1_kernels_with_few_channels(isa):
     python(
         """
         import itertools, ml_dtypes
-        from primitive_cache.backends.onednn.builder import dtypes
+        from primitive_cache.backends.lookup import BACKENDS
         for batch, inputs, outputs, stride in itertools.product((1, 3), (1, 3, 9), (4, 9), (2, 3)):
             x, w = rand(batch, inputs, 6, 18), rand(outputs, inputs, 1, 1)
             grad = rand(batch, outputs, 6 // stride, 18 // stride)
             expected = np.einsum("nihw,nohw->oi", x[..., ::stride, ::stride], grad)
             np.testing.assert_allclose(pc.conv_backward(grad, x, w, stride)[1][..., 0, 0], expected, atol=1e-4)
-        if "bfloat16" in dtypes():
+        if "bfloat16" in BACKENDS["cpu"].dtypes():
             x = np.arange(90).reshape(1, 3, 5, 6).astype(ml_dtypes.bfloat16)
             y = pc.conv2d(x, np.ones((4, 3, 1, 1), x.dtype))
             assert (y == x.astype("f4").sum(1)).all()

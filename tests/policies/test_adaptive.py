@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from primitive_cache import PrimitiveCache
-from primitive_cache.bench import catalog, simulator, synthetic
-from primitive_cache.bench.distances import Curve, reuse_distances
-from primitive_cache.bench.rows import Setup
-from primitive_cache.bench.stream import Stream
+from primitive_cache.bench.results import Setup
+from primitive_cache.bench.simulation import simulator
+from primitive_cache.bench.simulation.distances import Curve, reuse_distances
+from primitive_cache.bench.streams import catalog, synthetic
+from primitive_cache.bench.streams.stream import Stream
 from primitive_cache.policies.adaptive import Adaptive
 from support import python
 

@@ -30,7 +30,8 @@ def test_every_public_name_takes_what_it_took(release):
         assert name in present
         if parameters is not None:
             assert present[name][: len(parameters)] == parameters, name
-            assert all(default for _, _, default in present[name][len(parameters) :]), name
+            added = present[name][len(parameters) :]
+            assert all(default or kind.startswith("VAR_") for _, kind, default in added), name
 
 
 def test_every_flag_is_there(release):

@@ -15,7 +15,7 @@ from primitive_cache.backends.cuda import resources
 from primitive_cache.backends.cuda.program import Program
 from primitive_cache.backends.cuda.resources import cupy
 from primitive_cache.backends.cuda.steps import Gemm, Launch
-from primitive_cache.tensors import OUTPUT, Dims, Tensor
+from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor
 
 _HOST_BYTES_PER_STEP = 2048  # An estimate of the Python objects.
 _MOST_STREAMS = 16

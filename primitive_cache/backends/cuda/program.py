@@ -5,10 +5,11 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
+from primitive_cache.backends.assembly import Assembly
 from primitive_cache.backends.cuda.steps import Gemm, Launch
-from primitive_cache.backends.staging import Staging
-from primitive_cache.descriptors import Activation, UnsupportedError
-from primitive_cache.tensors import Dims, Tensor, coalesce
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.activations import Activation
+from primitive_cache.ir.tensors import Dims, Tensor, coalesce
 
 BLOCK = 256
 _TILE = 32
@@ -30,7 +31,7 @@ def packets(tensor: Tensor, width: int) -> int:
     return -(-width * tensor.itemsize // 16)
 
 
-class Program(Staging):
+class Program(Assembly):
     """A plan under construction."""
 
     def __init__(self) -> None:

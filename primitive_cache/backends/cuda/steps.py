@@ -6,7 +6,7 @@ import functools
 from importlib import resources
 from typing import NamedTuple
 
-from primitive_cache.tensors import Tensor
+from primitive_cache.ir.tensors import Tensor
 
 
 class Launch(NamedTuple):

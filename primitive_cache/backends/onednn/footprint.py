@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from primitive_cache.backends.onednn.objects import Choice
+from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 
 # The first row whose two texts are found in the kind and the implementation applies.
 _KIB = (
@@ -33,6 +33,6 @@ def of_primitive(kind: str, implementation: str) -> int:
     return next(kib for k, i, kib in _KIB if k in kind and i in implementation) << 10
 
 
-def of_plan(choices: Iterable[Choice], steps: int, sweep_rows: int) -> int:
+def of_plan(choices: Iterable[PrimitiveDesc], steps: int, sweep_rows: int) -> int:
     primitives = sum(of_primitive(choice.kind, choice.implementation) for choice in choices)
     return primitives + steps * _STEP_BYTES + sweep_rows * _SWEEP_ROW_BYTES

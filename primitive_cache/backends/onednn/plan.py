@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from primitive_cache import accounting
-from primitive_cache.backends import Packing
-from primitive_cache.backends.onednn.constants import Setting
-from primitive_cache.backends.onednn.library import Handle, Library, check
-from primitive_cache.backends.onednn.objects import Layout
-from primitive_cache.backends.staging import ALIGNMENT
-from primitive_cache.tensors import Tensor, numpy_dtype
+from primitive_cache import accounting, forking
+from primitive_cache.backends.assembly import ALIGNMENT
+from primitive_cache.backends.onednn.binding.constants import Setting
+from primitive_cache.backends.onednn.binding.library import Handle, Library, check
+from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
+from primitive_cache.backends.protocol import Packing
+from primitive_cache.ir.dtypes import numpy_dtype
+from primitive_cache.ir.tensors import Tensor
 
 _ALIGNED_FROM = 16 << 10  # A smaller output gains less from alignment than aligning it costs.
 _SCRATCH_KEPT = 16 << 20  # A thread keeps at most this much between calls.
@@ -44,7 +45,7 @@ def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:
 class Buffer(NamedTuple):
     """Data in some layout, `offset` bytes into a slot."""
 
-    layout: Layout
+    layout: MemoryDesc
     slot: int
     offset: int = 0
 
@@ -164,7 +165,7 @@ class OneDnnPlan:
         try:
             frame = self._frames.pop()
         except IndexError:
-            with self._lib.gate:
+            with forking.native_code():  # A first run may set up oneDNN's statics.
                 self._run(_Frame(self._lib, self._steps), inputs, output)
         else:
             self._run(frame, inputs, output)

@@ -7,44 +7,45 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from primitive_cache import accounting
+from primitive_cache import accounting, forking
+from primitive_cache.backends.assembly import Assembly
 from primitive_cache.backends.onednn import footprint
-from primitive_cache.backends.onednn.constants import DATA_TYPES, Arg
-from primitive_cache.backends.onednn.library import Handle, Library
-from primitive_cache.backends.onednn.objects import Choice, Layout
+from primitive_cache.backends.onednn.binding.constants import Arg
+from primitive_cache.backends.onednn.binding.library import Handle, Library
+from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc, data_type_of
+from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.backends.onednn.plan import Buffer, OneDnnPlan, Step, address, aligned_bytes
-from primitive_cache.backends.staging import Staging
-from primitive_cache.tensors import OUTPUT, SCRATCH, Tensor, coalesce
+from primitive_cache.ir.tensors import OUTPUT, SCRATCH, Tensor, coalesce
 
 
-class Program(Staging):
+class Program(Assembly):
     """A plan under construction."""
 
     def __init__(self, lib: Library) -> None:
         super().__init__()
         self.lib = lib
-        self._steps: list[tuple[Step, Layout]] = []
-        self._choices: list[Choice] = []
-        self._layouts: dict[object, Layout] = {}
-        self._reorders: dict[object, tuple[Choice, Handle]] = {}
+        self._steps: list[tuple[Step, MemoryDesc]] = []
+        self._choices: list[PrimitiveDesc] = []
+        self._layouts: dict[object, MemoryDesc] = {}
+        self._reorders: dict[object, tuple[PrimitiveDesc, Handle]] = {}
         self._packing: _Packing | None = None
 
-    def layout(self, tensor: Tensor | None) -> Layout | None:
+    def layout(self, tensor: Tensor | None) -> MemoryDesc | None:
         return None if tensor is None else self._strided(tensor)
 
-    def _strided(self, tensor: Tensor) -> Layout:
+    def _strided(self, tensor: Tensor) -> MemoryDesc:
         if (layout := self._layouts.get(tensor[:3])) is None:
-            layout = self._layouts[tensor[:3]] = Layout.strided(self.lib, tensor)
+            layout = self._layouts[tensor[:3]] = MemoryDesc.strided(self.lib, tensor)
         return layout
 
-    def any_layout(self, tensor: Tensor) -> Layout:
-        return Layout.tagged(self.lib, tensor.shape, DATA_TYPES[tensor.dtype])
+    def any_layout(self, tensor: Tensor) -> MemoryDesc:
+        return MemoryDesc.tagged(self.lib, tensor.shape, data_type_of(tensor.dtype))
 
     def copy(self, src: Tensor, dst: Tensor) -> None:
         dst, src = coalesce(dst, src)
         form = src[:3], dst[:3]
         if form not in self._reorders:
-            choice = Choice(self.lib, "reorder", self.layout(src), self.layout(dst))
+            choice = PrimitiveDesc(self.lib, "reorder", self.layout(src), self.layout(dst))
             self._reorders[form] = choice, self._compile(choice)
         self._append(
             *self._reorders[form], {Arg.SRC: self._buffer(src), Arg.DST: self._buffer(dst)}
@@ -52,7 +53,7 @@ class Program(Staging):
 
     def add(
         self,
-        choice: Choice,
+        choice: PrimitiveDesc,
         inputs: Mapping[Any, Tensor | Buffer | None],
         outputs: Mapping[int, Tensor | Buffer],
         sweep: Sequence[tuple[int, ...]] | None = None,
@@ -64,7 +65,7 @@ class Program(Staging):
             if given is None:
                 continue
             arguments[number] = buffer = self._buffer(given)
-            wanted = choice.layout(number)
+            wanted = choice.memory_desc(number)
             if wanted.nbytes and not wanted.equals(buffer.layout):
                 arguments[number] = staged = Buffer(wanted, SCRATCH, self.reserve(wanted.nbytes))
                 if number in outputs:
@@ -76,10 +77,10 @@ class Program(Staging):
             self.reorder(staged, buffer)
 
     def reorder(self, src: Buffer, dst: Buffer) -> None:
-        choice = Choice(self.lib, "reorder", src.layout, dst.layout)
+        choice = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
         self._append(choice, self._compile(choice), {Arg.SRC: src, Arg.DST: dst})
 
-    def packed(self, weight: Tensor, layout: Layout) -> Buffer:
+    def packed(self, weight: Tensor, layout: MemoryDesc) -> Buffer:
         """Ask the layer that owns `weight` to supply it in `layout`."""
         self._packing = _Packing(self.lib, weight, layout)
         return Buffer(layout, weight.slot)
@@ -108,18 +109,18 @@ class Program(Staging):
             return given
         return Buffer(self._strided(given), given.slot, given.offset * given.itemsize)
 
-    def _compile(self, choice: Choice) -> Handle:
+    def _compile(self, choice: PrimitiveDesc) -> Handle:
         self._choices.append(choice)
-        return choice.compile()
+        return choice.create_primitive()
 
     def _append(
         self,
-        choice: Choice,
+        choice: PrimitiveDesc,
         primitive: Handle,
         arguments: dict[int, Buffer],
         sweep: Sequence[tuple[int, ...]] | None = None,
     ) -> None:
-        self._steps.append((Step(primitive, arguments, sweep), choice.layout(Arg.SCRATCHPAD)))
+        self._steps.append((Step(primitive, arguments, sweep), choice.memory_desc(Arg.SCRATCHPAD)))
 
 
 class _Packed:
@@ -131,7 +132,7 @@ class _Packed:
 
 
 class _Packing:
-    def __init__(self, lib: Library, weight: Tensor, layout: Layout) -> None:
+    def __init__(self, lib: Library, weight: Tensor, layout: MemoryDesc) -> None:
         self.name = layout.name
         self.nbytes = layout.nbytes
         self._lib = lib
@@ -144,10 +145,10 @@ class _Packing:
         if not weight.flags.aligned:  # As those mapped from a file may be.
             weight = weight.copy(order="K")
         packed = _Packed(self.nbytes)
-        with lib.gate:
+        with forking.native_code():
             program = Program(lib)
             program.reorder(
-                Buffer(Layout.strided(lib, self._weight), 0), Buffer(self._layout, OUTPUT)
+                Buffer(MemoryDesc.strided(lib, self._weight), 0), Buffer(self._layout, OUTPUT)
             )
             program.finish(self._weight).run([address(weight)], address(packed.array))
         return packed

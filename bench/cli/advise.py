@@ -1,0 +1,54 @@
+"""Say what a program's primitive cache costs, and what to set."""
+
+from __future__ import annotations
+
+import json
+import math
+from argparse import Namespace
+
+from primitive_cache.bench import advice
+from primitive_cache.bench.advice import wording
+from primitive_cache.bench.cli import arguments
+from primitive_cache.bench.cli.arguments import AddArgument
+from primitive_cache.bench.cli.output import check_report, say, show, wrapped, write_report
+from primitive_cache.bench.streams import catalog
+
+
+def _price(value: str) -> float:
+    if not 0 <= (price := float(value.removesuffix("%"))) < math.inf:
+        raise ValueError("expected a percentage from 0 up")
+    return price
+
+
+def add_arguments(add: AddArgument) -> None:
+    add("streams", nargs="+", metavar="STREAM", help=arguments.STREAM_HELP)
+    add(
+        "--price",
+        type=arguments.reading(_price),
+        default=advice.DEFAULT_PRICE,
+        metavar="PERCENT",
+        help="the share of kernel time that 256 entries must save (default: 1)",
+    )
+    arguments.add_stream_options(add)
+
+
+def run(a: Namespace) -> int:
+    check_report(a)
+    advices, parts = [], []
+    for name in a.streams:
+        stream = catalog.load(name, a.limit)
+        advices.append(result := advice.advise(stream, a.price))
+        if a.report:
+            parts.append((stream, result, ()))
+        del stream
+        if not a.json:
+            show([""] * (len(advices) > 1) + [name])
+            for paragraph in wording.paragraphs(result):
+                show(["", *wrapped(paragraph.text), *(f"    {c}" for c in paragraph.commands)])
+        for warning in result.warnings:
+            say(f"warning: {name}: {warning}")
+    if a.json:
+        print(json.dumps([result.as_dict() for result in advices], indent=2))
+    if a.report:
+        write_report(a.report, parts)
+    return 0

@@ -1,0 +1,52 @@
+"""Results go to stdout, and everything else to stderr."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import textwrap
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from primitive_cache.bench import advice, text
+from primitive_cache.bench.results import Row
+from primitive_cache.bench.streams.stream import Stream
+from primitive_cache.errors import InputError
+
+
+def say(message: str) -> None:
+    print(text.printable(message), file=sys.stderr)
+
+
+def show(lines: Iterable[str]) -> None:
+    print(*map(text.printable, lines), sep="\n")
+
+
+def wrapped(paragraph: str) -> list[str]:
+    width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else sys.maxsize
+    return textwrap.wrap(
+        text.printable(paragraph), width, break_on_hyphens=False, break_long_words=False
+    )
+
+
+def check_report(a: Namespace) -> None:
+    """Fail before the work, not after it."""
+    if a.report is None:
+        return
+    if a.report.is_dir() or not a.report.parent.is_dir():
+        raise InputError(f"--report {a.report}: that is a folder, or its folder does not exist")
+    if a.report.exists() and any(Path(s).exists() and a.report.samefile(s) for s in a.streams):
+        raise InputError(f"--report {a.report}: that would overwrite a stream")
+
+
+def write_report(
+    path: Path,
+    parts: Sequence[tuple[Stream, advice.Advice, Sequence[Row]]],
+    scheduler: str | None = None,
+) -> None:
+    from primitive_cache.bench.report import page
+
+    say("Plotting...")
+    path.write_text(page.render(parts, scheduler), encoding="utf-8")
+    say(f"Wrote {path}")

@@ -1,0 +1,1 @@
+"""What a policy does on a stream, with real primitives."""

@@ -1,0 +1,98 @@
+"""Create and run a stream's keys on real hardware. The data is all ones: only the time counts."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from primitive_cache import limits
+from primitive_cache.backends.lookup import BACKENDS
+from primitive_cache.backends.onednn.plan import address, aligned_bytes
+from primitive_cache.bench.replay import as_operator, rebuild
+from primitive_cache.bench.streams.log_line import LogLine
+from primitive_cache.dispatch import plans
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.key import CPU, Key
+from primitive_cache.recordings import keys
+
+_MOST_SLACK = 16 << 20
+
+
+class Built(NamedTuple):
+    plan: Any
+    inputs: int
+    #: How large the memory must be that the inputs share, and the output's.
+    nbytes: int
+
+
+class Cpu:
+    """`build`, `prepare` and `run` raise one of `plans.REFUSALS` for a key they cannot replay."""
+
+    backend = CPU
+
+    def __init__(self) -> None:
+        self._place = BACKENDS[self.backend].place()
+        self._src: Any = None
+        self._dst: Any = None
+        self._nbytes = -1
+
+    def build(self, name: str) -> Built:
+        if key := keys.decode(name):
+            return self._build_call(key._replace(place=self._place))
+        if logged := LogLine.parse(name):
+            return self._build_logged(logged)
+        raise UnsupportedError("its key describes no primitive")
+
+    def _build_logged(self, logged: LogLine) -> Built:
+        plan, nbytes = rebuild.rebuild(logged)
+        return Built(plan, 1, nbytes)
+
+    def _build_call(self, key: Key) -> Built:
+        described = plans.describe(key)
+        plan = plans.create(key, described)
+        nbytes = max(t.span * t.itemsize for t in (*described.tensors, described.result))
+        return Built(
+            plan, len(key.operands), max(nbytes, plan.packing.nbytes if plan.packing else 0)
+        )
+
+    def prepare(self, built: Built) -> None:
+        if built.nbytes > self._nbytes:
+            nbytes = built.nbytes + min(built.nbytes // 4, _MOST_SLACK) + 64 & -64
+            self._src, self._dst, self._nbytes = None, None, -1
+            self._src, self._dst = self._two_of_ones(nbytes)
+            self._nbytes = nbytes
+
+    def _two_of_ones(self, nbytes: int) -> Any:
+        limits.require(2 * nbytes, "its data")
+        blocks = aligned_bytes(2 * nbytes).view(np.float32).reshape(2, -1)
+        blocks.fill(1)
+        return blocks
+
+    def run(self, built: Built) -> None:
+        built.plan.run([address(self._src)] * built.inputs, address(self._dst))
+
+
+class Cuda(Cpu):
+    backend = "cuda"
+
+    def _build_logged(self, logged: LogLine) -> Built:
+        return self._build_call(as_operator.key_of(logged, self._place))
+
+    def _two_of_ones(self, nbytes: int) -> Any:
+        return [BACKENDS[self.backend].xp.full((nbytes // 4,), 1, np.float32) for _ in range(2)]
+
+    def run(self, built: Built) -> None:
+        built.plan([self._src] * built.inputs, self._dst)
+        BACKENDS[self.backend].xp.cuda.get_current_stream().synchronize()
+
+
+class Idle(Cpu):
+    """Creates oneDNN's primitives, and runs none."""
+
+    def prepare(self, built: Built) -> None: ...
+
+    def run(self, built: Built) -> None: ...
+
+
+DEVICES = {"cpu": Cpu, "cuda": Cuda, "idle": Idle}

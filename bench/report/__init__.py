@@ -1,0 +1,1 @@
+"""Results for people: tables, verdicts and the HTML page."""

@@ -1,0 +1,65 @@
+"""One result of the benchmark."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from primitive_cache.caching.ledger import Size
+from primitive_cache.policies import Policy
+
+#: Rows that stand beside the policies, and cannot win.
+OFF, UNBOUNDED, BELADY = REFERENCES = "off", "unbounded", "belady"
+TIMELINE_BINS = 100
+
+
+class Setup(NamedTuple):
+    policy: str | Policy
+    size: Size
+    max_bytes: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.policy if isinstance(self.policy, str) else type(self.policy).__name__
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What a cache or ledger needs to be this setup."""
+        policy = "clear-all" if self.policy in (OFF, UNBOUNDED) else self.policy
+        return {"size": self.size, "max_bytes": self.max_bytes, "policy": policy}
+
+
+@dataclass(frozen=True)
+class Row:
+    """The fields of `bench --json`, which docs/command-line.md explains."""
+
+    stream: str
+    policy: str
+    size: Size
+    max_bytes: int | None
+    mode: str
+    lookups: int
+    distinct: int
+    hits: int
+    misses: int
+    evictions: int
+    creation_seconds: float
+    avoidable_seconds: float
+    bookkeeping_seconds: float | None
+    peak_entries: int
+    peak_nbytes: int | None
+    total_seconds: float | None = None
+    p50_seconds: float | None = None
+    p99_seconds: float | None = None
+    peak_rss_bytes: int | None = None
+    unbuilt_lookups: int | None = None
+    unbuilt: dict[str, int] | None = None
+    _timeline: list[int] = field(default_factory=list, repr=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if not name.startswith("_")}
+
+    @property
+    def score(self) -> float:
+        """What ranks the policies. Kernel time is the same for all, and noisy."""
+        return self.creation_seconds + (self.bookkeeping_seconds or 0.0)

@@ -1,0 +1,1 @@
+"""Streams of lookups: bundled, synthetic, read from a file or captured from a program."""

@@ -1,0 +1,5 @@
+"""The default policy."""
+
+from primitive_cache.policies.adaptive.policy import Adaptive
+
+__all__ = ["Adaptive"]

@@ -1,0 +1,79 @@
+"""The backend for NumPy's arrays."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from primitive_cache import accounting, forking
+from primitive_cache.backends.onednn import lowering
+from primitive_cache.backends.onednn.binding import library
+from primitive_cache.backends.onednn.binding.constants import Alg, Prop
+from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
+from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
+from primitive_cache.backends.onednn.plan import OneDnnPlan
+from primitive_cache.backends.onednn.program import Program
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.descriptors import Descriptor
+from primitive_cache.ir.key import CPU
+from primitive_cache.ir.tensors import Tensor
+
+_DTYPES = "float32", "bfloat16"
+_ONLY_DEVICE = nullcontext()
+
+
+class OneDnn:
+    label = "this CPU"
+    # Kernels keep byte offsets in 32 bits, and give wrong results without an error beyond that.
+    max_bytes = 2**31 - 1
+    weights_kind = accounting.WEIGHTS
+    dlpack_types: tuple[int, ...] = (1, 3)  # Ordinary and page-locked host memory.
+    xp: Any = np
+
+    def dtypes(self) -> tuple[str, ...]:
+        return _supported_dtypes()
+
+    def device_of(self, array: object) -> str | None:
+        return CPU if type(array) is np.ndarray else None
+
+    def using(self, device: str) -> AbstractContextManager[object]:
+        return _ONLY_DEVICE
+
+    def place(self) -> int:
+        return library.load().team_size()
+
+    def create(self, descriptor: Descriptor, result: Tensor) -> OneDnnPlan:
+        program = Program(library.load())
+        with forking.native_code():
+            lowering.lower(program, descriptor)
+            return program.finish(result)
+
+    def is_addressable(self, array: Any) -> bool:
+        return bool(array.flags.aligned and array.dtype.isnative)
+
+    def dense_copy(self, array: Any) -> Any:
+        dtype = array.dtype
+        return np.array(array, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
+
+    def may_overlap(self, first: Any, second: Any) -> bool:
+        return np.may_share_memory(first, second)
+
+
+@functools.cache
+def _supported_dtypes() -> tuple[str, ...]:
+    lib = library.load()
+
+    def has_relu(dtype: str) -> bool:
+        desc = MemoryDesc.strided(lib, Tensor((16,), (1,), dtype))
+        args = Prop.forward_inference, Alg.eltwise_relu, desc, desc, 0.0, 0.0
+        try:
+            PrimitiveDesc(lib, "eltwise_forward", *args)
+        except UnsupportedError:
+            return False
+        return True
+
+    with forking.native_code():
+        return tuple(filter(has_relu, _DTYPES))

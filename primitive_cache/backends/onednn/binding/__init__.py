@@ -1,0 +1,1 @@
+"""libdnnl through ctypes, in oneDNN's own terms."""

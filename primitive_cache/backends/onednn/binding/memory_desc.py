@@ -1,0 +1,63 @@
+"""Memory descriptors."""
+
+from __future__ import annotations
+
+from ctypes import POINTER, byref, c_int, c_int64
+
+from primitive_cache.backends.onednn.binding.constants import DataType, Query, Setting
+from primitive_cache.backends.onednn.binding.library import Handle, Library
+from primitive_cache.ir.dtypes import DTYPES
+from primitive_cache.ir.tensors import Dims, Tensor
+
+
+def data_type_of(dtype: str) -> DataType:
+    return DataType[DTYPES[dtype].short_name]
+
+
+class MemoryDesc:
+    """A shape, a data type and a layout."""
+
+    __slots__ = ("_as_parameter_", "_handle", "_lib")
+
+    def __init__(self, lib: Library, handle: Handle) -> None:
+        self._lib = lib
+        self._handle = handle
+        self._as_parameter_ = handle._as_parameter_
+
+    @classmethod
+    def strided(cls, lib: Library, tensor: Tensor) -> MemoryDesc:
+        args = tensor.ndim, tensor.shape, data_type_of(tensor.dtype), tensor.strides
+        return cls(lib, lib.new("memory_desc", "memory_desc_create_with_strides", *args))
+
+    @classmethod
+    def tagged(
+        cls, lib: Library, shape: Dims, data_type: int, tag: int = Setting.format_tag_any
+    ) -> MemoryDesc:
+        """Return a layout by its format tag. The default lets a primitive choose."""
+        args = len(shape), shape, data_type, tag
+        return cls(lib, lib.new("memory_desc", "memory_desc_create_with_tag", *args))
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._lib.quick.dnnl_memory_desc_get_size(self))
+
+    @property
+    def name(self) -> str:
+        """A text that is equal for equal layouts of one dtype."""
+        ndim, blocks = self._number(Query.ndims_s32), self._number(Query.inner_nblks_s32)
+        axes = [self._numbers(query, ndim) for query in (Query.padded_dims, Query.strides)]
+        inner = [self._numbers(query, blocks) for query in (Query.inner_blks, Query.inner_idxs)]
+        return repr((axes, inner, self.nbytes))
+
+    def equals(self, other: MemoryDesc) -> bool:
+        return bool(self._lib.quick.dnnl_memory_desc_equal(self, other))
+
+    def _number(self, query: Query) -> int:
+        result = c_int()
+        self._lib.call("memory_desc_query", self, query, byref(result))
+        return result.value
+
+    def _numbers(self, query: Query, count: int) -> list[int]:
+        result = POINTER(c_int64)()
+        self._lib.call("memory_desc_query", self, query, byref(result))
+        return result[:count]

@@ -1,0 +1,39 @@
+"""Each descriptor as a sequence of oneDNN primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from primitive_cache.backends import assembly
+from primitive_cache.backends.onednn.lowering import (
+    convolution,
+    matmul,
+    normalization,
+    pointwise,
+    spatial,
+)
+from primitive_cache.backends.onednn.program import Program
+from primitive_cache.ir import descriptors
+
+_LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
+    descriptors.Fill: assembly.fill,
+    descriptors.Copy: assembly.copy,
+    descriptors.Unary: pointwise.unary,
+    descriptors.Binary: pointwise.binary,
+    descriptors.Convolution: convolution.convolution,
+    descriptors.WeightGradient: convolution.weight_gradient,
+    descriptors.Linear: matmul.linear,
+    descriptors.Matmul: matmul.matmul,
+    descriptors.Softmax: normalization.softmax,
+    descriptors.LayerNorm: normalization.layer_norm,
+    descriptors.BatchNorm: normalization.batch_norm,
+    descriptors.Reduce: normalization.reduce,
+    descriptors.Pooling: spatial.pooling,
+    descriptors.Resample: spatial.resample,
+    descriptors.Blend: spatial.blend,
+}
+
+
+def lower(program: Program, descriptor: descriptors.Descriptor) -> None:
+    _LOWERINGS[type(descriptor)](program, descriptor)

@@ -1,0 +1,97 @@
+"""Linear layers and matrix products."""
+
+from __future__ import annotations
+
+import functools
+from math import prod
+
+from primitive_cache.backends.onednn.binding.constants import Arg, Prop
+from primitive_cache.backends.onednn.binding.library import Library
+from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc, data_type_of
+from primitive_cache.backends.onednn.binding.primitive_desc import (
+    PrimitiveDesc,
+    post_op_operand,
+)
+from primitive_cache.backends.onednn.lowering.pointwise import post_ops
+from primitive_cache.backends.onednn.lowering.quirks import best
+from primitive_cache.backends.onednn.program import Program
+from primitive_cache.ir.descriptors import Linear, Matmul
+from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
+
+# The weight layout that oneDNN picks for this many rows is as fast for any other number, so a
+# linear layer needs one packed copy.
+_TYPICAL_ROWS = 64
+_FEW_ROWS = 8  # Up to here, an inner product beats a matmul on unpacked weights.
+
+
+@functools.lru_cache(64)
+def _usual_layout(lib: Library, weight: Dims, dtype: str) -> MemoryDesc:
+    shapes = (_TYPICAL_ROWS, weight[1]), (_TYPICAL_ROWS, weight[0])
+    src, dst = (MemoryDesc.strided(lib, Tensor(s, dense_strides(s), dtype)) for s in shapes)
+    args = src, MemoryDesc.tagged(lib, weight, data_type_of(dtype)), None, dst
+    return PrimitiveDesc(lib, "inner_product_forward", Prop.forward_inference, *args).memory_desc(
+        Arg.WEIGHTS
+    )
+
+
+def linear(p: Program, d: Linear) -> None:
+    outputs, inputs = d.weight.shape
+    rows = d.dst.size // outputs
+    dst = p.target(d.dst).like((rows, outputs))
+    bias = d.epilogue.bias and p.source(d.epilogue.bias)
+    residual = d.epilogue.residual and p.source(d.epilogue.residual).like(dst.shape)
+    src, weight = p.factors(d.src, d.weight)
+
+    def inner_product(layout: MemoryDesc | None) -> PrimitiveDesc:
+        args = p.layout(src), layout, p.layout(bias), p.layout(dst)
+        return PrimitiveDesc(
+            p.lib, "inner_product_forward", Prop.forward_inference, *args, post_ops=fused
+        )
+
+    fused = post_ops(p, d.epilogue, residual)
+    if d.packed and inputs:
+        usual = _usual_layout(p.lib, weight.shape, weight.dtype)
+        choice = best([lambda: inner_product(usual), lambda: inner_product(p.any_layout(weight))])
+        operands = {Arg.WEIGHTS: p.packed(weight, choice.memory_desc(Arg.WEIGHTS)), Arg.BIAS: bias}
+        p.add(choice, {Arg.SRC: src, **operands, post_op_operand(0): residual}, {Arg.DST: dst})
+        return
+    if rows <= _FEW_ROWS and weight.is_dense():
+        weight = p.source(weight)
+        choice = inner_product(p.layout(weight))
+    else:
+        weight, bias = _matrix(p, weight.swap(0, 1), False), bias and bias.like((1, outputs))
+        choice = PrimitiveDesc(
+            p.lib, "matmul", *map(p.layout, (src, weight, bias, dst)), post_ops=fused
+        )
+    arguments = {Arg.SRC: src, Arg.WEIGHTS: weight, Arg.BIAS: bias, post_op_operand(0): residual}
+    p.add(choice, arguments, {Arg.DST: dst})
+
+
+def _matrix(p: Program, tensor: Tensor, may_have_gaps: bool) -> Tensor:
+    """Return a stack of matrices in a layout that a GEMM reads, copying only if need be."""
+    flipped = (*range(tensor.ndim - 2), tensor.ndim - 1, tensor.ndim - 2)
+    if tensor.is_dense(flipped) and not tensor.is_dense():
+        return p.source(tensor, flipped)
+    if may_have_gaps and 1 not in tensor.shape and 1 in tensor.strides[-2:]:
+        return tensor
+    return p.source(tensor)
+
+
+def matmul(p: Program, d: Matmul) -> None:
+    keep = [axis for axis, n in enumerate(d.dst.shape) if n > 1 or axis >= d.dst.ndim - 2]
+    left, right, dst = (t.permute(keep) for t in (d.left, d.right, d.dst))
+    if dst.ndim > 2 and prod(right.shape[:-2]) == 1:  # One product of all the rows is faster.
+        left = p.source(left).like((prod(left.shape[:-1]), left.shape[-1]))
+        dst = p.target(dst).like((left.shape[0], dst.shape[-1]))
+        right = right.permute((-2, -1))
+    direct = left.shape[:-2] == right.shape[:-2]
+    left, right = _matrix(p, left, direct), _matrix(p, right, direct)
+    if not (direct and 1 not in dst.shape and dst.strides[-1] == 1):
+        dst = p.target(dst)
+    choice = PrimitiveDesc(p.lib, "matmul", p.layout(left), p.layout(right), None, p.layout(dst))
+    if choice.is_reference:
+        left, right, dst = p.source(left), p.source(right), p.target(dst)
+        choice = PrimitiveDesc(
+            p.lib, "matmul", p.layout(left), p.layout(right), None, p.layout(dst)
+        )
+    p.add(choice, {Arg.SRC: left, Arg.WEIGHTS: right}, {Arg.DST: dst})

@@ -1,0 +1,68 @@
+"""Every kernel of oneDNN's that we pass over, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.tensors import Tensor
+from primitive_cache.ir.windows import Window
+
+_WIDEST_UNROLLED = 256
+
+Chooser = Callable[[], PrimitiveDesc]
+
+
+def best(choosers: Iterable[Chooser]) -> PrimitiveDesc:
+    """Return the first that is not reference code, or else the first that exists."""
+    slow, failure = None, None
+    for chooser in choosers:
+        try:
+            choice = chooser()
+        except UnsupportedError as error:
+            failure = str(error)
+            continue
+        if not choice.is_reference:
+            return choice
+        slow = slow or choice
+    if slow is None:
+        raise UnsupportedError(failure)
+    return slow
+
+
+def _skip(desc: PrimitiveDesc, *is_bad: Callable[[str], bool]) -> PrimitiveDesc:
+    while any(test(desc.implementation) for test in is_bad):
+        desc.next_implementation()
+    return desc
+
+
+def without_leaks(desc: PrimitiveDesc) -> PrimitiveDesc:
+    return _skip(desc, _leak_test(desc))
+
+
+def _leak_test(desc: PrimitiveDesc) -> Callable[[str], bool]:
+    """Before 3.4 these keep every kernel that they generate in one global set, for good."""
+    leaking = ("brgconv", "brg_conv", "brg_fwd") if desc.lib.version < (3, 4) else ()
+    return lambda name: name.startswith(leaking)
+
+
+def for_convolution(
+    desc: PrimitiveDesc, weight: Tensor, window: Window, is_blocked: bool = False
+) -> PrimitiveDesc:
+    """`is_blocked` says that oneDNN lays the maps out, so that they are reordered anyway."""
+    tests = [_leak_test(desc)]
+    # On channels-last data whose channels do not fill whole vectors, the 1x1 kernels give wrong
+    # results or write out of bounds, in 3.13 as in 3.2: in the weight gradient of a strided
+    # convolution, and in bfloat16.
+    if any(n % 16 for n in weight.shape[:2]) and (max(window.stride) > 1 or weight.itemsize == 2):
+        tests.append(lambda name: name.startswith("jit") and "1x1" in name)
+    # Row-major maps reorder much faster to the blocked layouts of the older kernels.
+    if is_blocked and weight.dtype == "float32":
+        tests.append(lambda name: "brg" in name)
+    return _skip(desc, *tests)
+
+
+def for_pooling(desc: PrimitiveDesc, window: Window) -> PrimitiveDesc:
+    """The generated code repeats itself once per column of the kernel."""
+    return _skip(desc, lambda name: name.startswith("jit") and window.kernel[-1] > _WIDEST_UNROLLED)

@@ -1,0 +1,90 @@
+"""What a backend must offer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from primitive_cache.ir.descriptors import Descriptor
+from primitive_cache.ir.key import Place
+from primitive_cache.ir.tensors import Tensor
+
+
+class Packing(Protocol):
+    """The layout in which a plan wants a layer's weights."""
+
+    @property
+    def name(self) -> str:
+        """Equal for layouts that are interchangeable."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def pack(self, weight: Any) -> Packed:
+        """Copy row-major weights into this layout."""
+
+
+class Packed(Protocol):
+    """Weights in a backend's layout, counted in `pc.memory()` while this object lives."""
+
+    @property
+    def array(self) -> Any: ...
+
+
+class Plan(Protocol):
+    """The compiled form of one descriptor. Any number of threads may run it at once."""
+
+    @property
+    def nbytes(self) -> int:
+        """What the plan holds; partly an estimate."""
+
+    @property
+    def packing(self) -> Packing | None: ...
+
+    @property
+    def implementation(self) -> str:
+        """The names of the kernels, for reports."""
+
+    def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
+        """Run on the call's arrays, in slot order. Return `out`, or else a new array."""
+
+
+class Backend(Protocol):
+    """One library of kernels, and the kind of array that they run on."""
+
+    #: What messages call it.
+    label: str
+    #: The most bytes in one array.
+    max_bytes: int
+    #: The kind under which `pc.memory()` counts a layer's weights.
+    weights_kind: int
+    #: The DLPack device types whose memory it can use.
+    dlpack_types: tuple[int, ...]
+
+    @property
+    def xp(self) -> Any:
+        """The module of its arrays, with NumPy's `full`, `copyto` and `from_dlpack`."""
+
+    def dtypes(self) -> tuple[str, ...]:
+        """Return the names in `ir.dtypes` that it computes in, on this machine."""
+
+    def device_of(self, array: object) -> str | None:
+        """Return a name such as "cuda:0", or None if this is not exactly its kind of array."""
+
+    def using(self, device: str) -> AbstractContextManager[object]:
+        """Make `device` the current one, on which everything below acts."""
+
+    def place(self) -> Place:
+        """Return where a call on this thread would run now."""
+
+    def create(self, descriptor: Descriptor, result: Tensor) -> Plan:
+        """Compile `descriptor`. Its `dst` is a view of `result`, which the caller sees."""
+
+    def is_addressable(self, array: Any) -> bool:
+        """Whether kernels can use these elements where they lie, given a plan for the strides."""
+
+    def dense_copy(self, array: Any) -> Any:
+        """Return a row-major, addressable copy on the same device."""
+
+    def may_overlap(self, first: Any, second: Any) -> bool: ...

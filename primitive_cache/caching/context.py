@@ -1,0 +1,50 @@
+"""Which cache the operators use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from primitive_cache.caching.cache import PrimitiveCache, store_of
+from primitive_cache.caching.ledger import Stats
+from primitive_cache.caching.store import Store
+
+_chosen: ContextVar[Store] = ContextVar("primitive_cache")
+
+#: `startup` sets these two.
+default: Store | None = None
+is_started = False
+
+
+def current() -> Store:
+    store = _chosen.get(default)
+    if store is None or not is_started:
+        # The one import that points upward: a warm start needs the operators, which need this.
+        from primitive_cache import startup
+
+        startup.start(needs_default=store is None)
+        store = _chosen.get(default)
+        assert store is not None
+    return store
+
+
+@contextmanager
+def use(cache: PrimitiveCache) -> Iterator[PrimitiveCache]:
+    """Send the operators of this thread or asyncio task to `cache`, inside the `with` block."""
+    token = _chosen.set(store_of(cache))
+    try:
+        yield cache
+    finally:
+        _chosen.reset(token)
+
+
+def set_default(cache: PrimitiveCache) -> None:
+    """Make `cache` the one that every thread uses outside a `use` block."""
+    global default
+    default = store_of(cache)
+
+
+def stats() -> Stats:
+    """Return the statistics of the cache in use."""
+    return current().stats()

@@ -1,0 +1,221 @@
+"""Bounds and counters over a policy. The live cache and the simulator both run on this."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from primitive_cache import limits
+from primitive_cache.caching import auto_size
+from primitive_cache.errors import PolicyError
+from primitive_cache.policies import Entry, Policy, registry
+from primitive_cache.policies.base import hit_receiver, restart
+
+Size = int | Literal["auto"]
+
+#: Hits wait in a buffer until there are this many, or until the next miss.
+BATCH = 256
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A cache's counters since it was made, and its state now."""
+
+    hits: int
+    misses: int
+    evictions: int
+    entries: int
+    nbytes: int
+    peak_nbytes: int
+    creation_seconds: float
+    #: The present bound on entries, also under `auto`. -1 is unbounded.
+    size: int
+    max_bytes: int | None
+
+
+def whole_number(name: str, value: Any, least: int, allowed: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        kind = ValueError if isinstance(value, str) else TypeError
+        raise kind(f"{name} must be {allowed}, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be {allowed}, not {value!r}")
+    return operator.index(value)
+
+
+def checked_size(size: Any) -> Size:
+    if isinstance(size, str) and size == "auto":
+        return "auto"
+    return whole_number("size", size, -1, '"auto", a count, -1 (unbounded) or 0 (off)')
+
+
+class Ledger:
+    """Decides what a cache holds. It has no values and no lock.
+
+    The owner appends the entry of each hit to `pending`, and calls `flush` at `BATCH` of them.
+    Then it drops whatever has gathered in `dropped`, which it must also do after every other call.
+    """
+
+    def __init__(self, size: Size, max_bytes: int | None, policy: str | Policy) -> None:
+        if isinstance(policy, str):
+            policy = registry.create(policy)
+        elif not isinstance(policy, Policy):
+            raise TypeError(f"policy must be a name or an instance of Policy, not {policy!r}")
+        if policy._in_use:
+            raise ValueError("this policy instance already serves a cache: make a new one")
+        if max_bytes is not None:
+            max_bytes = whole_number("max_bytes", max_bytes, 1, "a positive integer or None")
+        size = checked_size(size)
+        self.policy = policy
+        self.tell_hits = hit_receiver(policy)
+        self.pending: list[Entry] = []
+        self.dropped: list[Entry] = []
+        self.entries: dict[Entry, None] = {}
+        self.hits = self.misses = self.evictions = self.nbytes = self.peak_nbytes = 0
+        self.creation_seconds = 0.0
+        self.size = 0
+        self.max_bytes = self._given_max_bytes = max_bytes
+        self._par_size = auto_size.PAR_SIZE
+        self.auto: auto_size.AutoSize | None = None
+        self.resize(size)
+        policy._in_use = True
+
+    def stats(self) -> Stats:
+        return Stats(
+            self.hits + len(self.pending),
+            self.misses,
+            self.evictions,
+            len(self.entries),
+            self.nbytes,
+            self.peak_nbytes,
+            self.creation_seconds,
+            self.size,
+            self.max_bytes,
+        )
+
+    def flush(self) -> None:
+        """Hand the buffered hits to the policy."""
+        batch = self.pending[:]
+        if batch:
+            count = len(batch)
+            del self.pending[:count]  # Other threads may have appended meanwhile.
+            self.hits += count
+            # An entry can be evicted between a thread's finding it and its appending it.
+            batch = [entry for entry in batch if entry._cached]
+            self.tell_hits(batch)
+            if self.auto:
+                self.auto.on_hits(batch)
+        if self.auto:
+            for entry in self.auto.review(self.entries):
+                self.policy.on_remove(entry)
+                self._evict((entry,))
+            self._follow(self.auto)
+
+    def miss(self, cost_seconds: float = 0.0) -> None:
+        self.misses += 1
+        self.creation_seconds += cost_seconds
+
+    def admit(self, entry: Entry) -> bool:
+        """Make room for a new entry and add it, unless it cannot fit."""
+        if not self.size or (self.max_bytes is not None and entry.nbytes > self.max_bytes):
+            return False
+        self.flush()
+        if self.auto:
+            fits = self.max_bytes is None or self.nbytes + entry.nbytes <= self.max_bytes
+            self.auto.on_miss(entry, full=fits and len(self.entries) >= self.size)
+            self._follow(self.auto)
+        self._make_room(1, entry.nbytes)
+        self.entries[entry] = None
+        entry._cached = True
+        self.nbytes += entry.nbytes
+        self.peak_nbytes = max(self.peak_nbytes, self.nbytes)
+        self.policy.on_insert(entry)
+        return True
+
+    def resize(self, size: Size) -> None:
+        self.flush()
+        if size == "auto":
+            limit = self._given_max_bytes or int(limits.memory_limit() * auto_size.MEMORY_SHARE)
+            auto = self.auto or auto_size.AutoSize(self._par_size)
+            if self.auto is None:
+                for entry in self.entries:
+                    entry._used = 0
+            self.auto, self.size, self.max_bytes = auto, auto.size, limit
+        else:
+            self.auto, self.size, self.max_bytes = None, size, self._given_max_bytes
+        self.policy.max_bytes = self.max_bytes
+        self.policy.on_resize(self.size)
+        self._make_room(0, 0)
+
+    def reserve(self, count: int) -> None:
+        """Under `auto`, grow at once to hold `count` entries."""
+        if self.auto:
+            self.auto.size = max(self.auto.size, min(count, auto_size.CEILING))
+            self._follow(self.auto)
+
+    def set_par_size(self, size: int) -> None:
+        self._par_size = size
+        if self.auto:
+            self.auto.par_size = size
+
+    def clear(self) -> None:
+        """Drop every entry. These are not evictions."""
+        self.flush()
+        if self.auto:
+            self.auto = auto_size.AutoSize(self._par_size)
+        for entry in list(self.entries):
+            self.policy.on_remove(entry)
+            self._drop(entry)
+        if self.auto:
+            self._follow(self.auto)
+
+    def start_over(self) -> None:
+        """Drop every entry and all that the policy knows, from any state. The counts stay."""
+        for entry in self.entries:
+            entry._cached = False
+        known = [*self.entries, *self.dropped]
+        self.entries.clear()
+        self.dropped.clear()
+        self.nbytes = 0
+        if self.auto:
+            self.auto = auto_size.AutoSize(self._par_size)
+            self.size = self.auto.size
+        for entry in known:  # For what a policy keeps where its `__init__` does not reach.
+            with suppress(Exception):
+                self.policy.on_remove(entry)
+        restart(self.policy)
+        self.policy.max_bytes = self.max_bytes
+        self.policy.on_resize(self.size)
+
+    def _follow(self, auto: auto_size.AutoSize) -> None:
+        if auto.size != self.size:
+            self.size = auto.size
+            self.policy.on_resize(self.size)
+
+    def _make_room(self, count: int, nbytes: int) -> None:
+        while 0 <= self.size < len(self.entries) + count or (
+            self.max_bytes is not None and self.nbytes + nbytes > self.max_bytes
+        ):
+            victims = self.policy.evict()
+            if not victims or isinstance(victims, Entry):
+                name = type(self.policy).__name__
+                raise PolicyError(f"{name}.evict() must return a sequence of one or more entries")
+            self._evict(tuple(victims))
+
+    def _evict(self, victims: Sequence[Entry]) -> None:
+        for victim in victims:
+            if not isinstance(victim, Entry) or victim not in self.entries:
+                name = type(self.policy).__name__
+                raise PolicyError(f"{name}.evict() returned {victim!r}, which is not in the cache")
+            self._drop(victim)
+            self.evictions += 1
+        if self.auto:
+            self.auto.on_drop(victims)
+
+    def _drop(self, entry: Entry) -> None:
+        del self.entries[entry]
+        entry._cached = False
+        self.nbytes -= entry.nbytes
+        self.dropped.append(entry)

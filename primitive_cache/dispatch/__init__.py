@@ -1,0 +1,1 @@
+"""One call of an operator, from its arguments to its result."""

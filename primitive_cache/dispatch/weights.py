@@ -1,0 +1,67 @@
+"""A layer's weights, with their packed copies."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from typing import Any
+
+from primitive_cache import accounting
+from primitive_cache.backends.protocol import Packed, Packing, Plan
+from primitive_cache.dispatch import arrays
+from primitive_cache.dispatch.arrays import Array
+from primitive_cache.dispatch.rules import BIAS_SLOT, WEIGHT_SLOT
+from primitive_cache.ir.key import CPU, ConvolutionOptions, Key, LinearOptions, Operand
+
+LayerOptions = ConvolutionOptions | LinearOptions
+
+
+class Weights:
+    """Never changes, but for gaining packed copies. A layer swaps the whole object.
+
+    `weight` must be dense, in any order of axes, since packing reads it as it lies.
+    """
+
+    def __init__(self, options: LayerOptions, weight: Array, bias: Array, owned: bool) -> None:
+        self.operator = "linear" if isinstance(options, LinearOptions) else "convolution"
+        self.options = options
+        self.weight = weight
+        self.bias = bias
+        self.weight_form = Operand.of(weight)
+        self.bias_form = Operand.of(bias)
+        self.on_cpu = arrays.device_of(weight) == CPU
+        self.packed: dict[str, Packed] = {}
+        nbytes = sum(array.nbytes for array in (weight, bias) if array is not None and owned)
+        self._charge = accounting.Charge(arrays.backend_of(weight).weights_kind, nbytes)
+        self._identity = self.operator, options, self.weight_form, self.bias_form
+        if owned:  # Borrowed memory may be read only right after its owner was checked.
+            _alive[self] = None
+        for packing, identity in _warmed.copy().items():
+            if self.on_cpu and identity == self._identity:
+                self.pack(packing)
+
+    def for_row_major_results(self) -> Weights:
+        """Return the same weights, and the same packed copies, for another kind of call."""
+        other = copy.copy(self)
+        if isinstance(self.options, ConvolutionOptions):
+            other.options = self.options._replace(row_major=True)
+        return other
+
+    def pack(self, packing: Packing) -> Packed:
+        packed = self.packed.get(packing.name)
+        return packed or self.packed.setdefault(packing.name, packing.pack(self.weight))
+
+
+_alive: weakref.WeakKeyDictionary[Weights, None] = weakref.WeakKeyDictionary()
+_warmed: weakref.WeakKeyDictionary[Packing, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+
+
+def prepack(key: Key, plan: Plan) -> None:
+    """Pack for `plan` the weights of every layer that could use it, now or when it is made."""
+    if plan.packing is not None and key.device == CPU:
+        forms = key.operands[WEIGHT_SLOT], key.operands[BIAS_SLOT]
+        identity = _warmed[plan.packing] = (key.operator, key.options, *forms)
+        for reference in _alive.keyrefs():
+            weights = reference()
+            if weights is not None and weights.on_cpu and weights._identity == identity:
+                weights.pack(plan.packing)

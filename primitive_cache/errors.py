@@ -1,0 +1,25 @@
+"""Every exception class. Users catch the built-in ones that these derive from."""
+
+
+class ConfigError(ValueError):
+    """An environment variable has a value that is not allowed."""
+
+
+class InputError(ValueError):
+    """A file or an argument cannot be used. The message says why."""
+
+
+class LibraryError(ImportError):
+    """No usable oneDNN."""
+
+
+class PolicyError(RuntimeError):
+    """An eviction policy broke its contract."""
+
+
+class UnsupportedError(NotImplementedError):
+    """The backend, or this machine, has no kernel for a valid request."""
+
+
+class UntraceableError(Exception):
+    """The message says why a PyTorch module keeps its own `forward`."""

@@ -1,0 +1,118 @@
+"""The one fork hook, and the locks that it holds across `fork()`.
+
+A child inherits every lock as it is, without the threads that would release it. So whatever a
+child may need is guarded by a lock from here, which the forking thread takes first.
+
+These are plain `RLock`s, to be used in `with` blocks. CPython runs no signal handler between
+taking such a lock and entering the block, so Ctrl-C cannot leave one closed. A context manager
+written in Python has no such guarantee.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+
+
+class Rank(Enum):
+    """The order in which locks are taken, by a fork and by any thread that needs several."""
+
+    STARTUP = auto()
+    LIBRARY = auto()
+    NATIVE_CODE = auto()
+    CACHE = auto()
+    ACCOUNTING = auto()
+
+
+# For each rank, its locks, and one more that keeps new ones out while a fork is under way.
+_ranks: dict[Rank, tuple[weakref.WeakSet[threading.RLock], threading.RLock]] = {
+    rank: (weakref.WeakSet(), threading.RLock()) for rank in Rank
+}
+_before: list[Callable[[], object]] = []
+_in_child: list[Callable[[], object]] = []
+
+
+def new_lock(rank: Rank) -> threading.RLock:
+    locks, registering = _ranks[rank]
+    lock = threading.RLock()
+    with registering:
+        locks.add(lock)
+    return lock
+
+
+def call_before(function: Callable[[], object]) -> None:
+    """Call `function` on the forking thread, once that holds every lock."""
+    _before.append(function)
+
+
+def call_in_child(function: Callable[[], object]) -> None:
+    """Call `function` in the child, before the locks are released."""
+    _in_child.append(function)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.native_code = new_lock(Rank.NATIVE_CODE)
+        self.held: list[threading.RLock] = []
+
+
+_thread = _PerThread()
+
+
+def native_code() -> threading.RLock:
+    """Return the lock to hold while in native code that takes locks of its own.
+
+    Each thread has its own, so threads never wait for each other here.
+    """
+    return _thread.native_code
+
+
+def _in_order() -> Iterator[threading.RLock]:
+    for locks, registering in _ranks.values():
+        yield registering
+        yield from list(locks)
+
+
+def _take_all(patience: float) -> bool:
+    held = _thread.held
+    for lock in _in_order():
+        held.append(lock)
+        if not lock.acquire(timeout=patience):
+            held.pop()
+            return False
+    return True
+
+
+def _release_all() -> None:
+    held = _thread.held
+    while held:
+        try:  # noqa: SIM105
+            held.pop().release()
+        except RuntimeError:  # Ctrl-C ended the wait for this one.
+            pass
+
+
+def _prepare() -> None:
+    # A finalizer or a signal handler can ask for locks in any order. Letting go of all that are
+    # held ends such a deadlock.
+    patience = 1.0
+    while not _take_all(patience):
+        _release_all()
+        patience *= 2
+    for function in _before:
+        function()
+
+
+def _resume_child() -> None:
+    try:
+        for function in _in_child:
+            function()
+    finally:
+        _release_all()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_prepare, after_in_parent=_release_all, after_in_child=_resume_child)

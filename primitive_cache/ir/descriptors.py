@@ -1,0 +1,165 @@
+"""What to compute: one frozen class per operator family, which every backend reads.
+
+A descriptor is already valid. Its tensors are regular (see `Tensor.is_regular`), share one
+dtype, and `dst` has at least one element.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from primitive_cache.ir.activations import Activation
+from primitive_cache.ir.taps import Tap
+from primitive_cache.ir.tensors import Tensor
+from primitive_cache.ir.windows import Window
+
+
+class Epilogue(NamedTuple):
+    """What follows a product: `activation(product + bias + residual)`."""
+
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    dst: Tensor
+
+
+@dataclass(frozen=True)
+class Fill(Descriptor):
+    """The result of summing or averaging no elements."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Copy(Descriptor):
+    """Copy each pair's first tensor to its second, which is a view of `dst`."""
+
+    pairs: tuple[tuple[Tensor, Tensor], ...]
+
+
+@dataclass(frozen=True)
+class Unary(Descriptor):
+    src: Tensor
+    function: Activation
+
+
+@dataclass(frozen=True)
+class Binary(Descriptor):
+    """Both operands broadcast to `dst`."""
+
+    kind: str
+    left: Tensor
+    right: Tensor
+
+
+@dataclass(frozen=True)
+class Convolution(Descriptor):
+    """With `packed`, a layer owns the weights and supplies them in the layout that the plan names.
+
+    A transposed convolution is also the gradient of the plain one with respect to its input. Its
+    `window` is that of the plain one, which maps `dst` to `src`.
+    """
+
+    src: Tensor
+    weight: Tensor
+    window: Window
+    groups: int
+    epilogue: Epilogue
+    transposed: bool = False
+    packed: bool = False
+
+
+@dataclass(frozen=True)
+class WeightGradient(Descriptor):
+    """The gradient of a convolution with respect to its weights."""
+
+    src: Tensor
+    grad_output: Tensor
+    window: Window
+    groups: int
+
+
+@dataclass(frozen=True)
+class Linear(Descriptor):
+    src: Tensor
+    weight: Tensor
+    epilogue: Epilogue
+    packed: bool = False
+
+
+@dataclass(frozen=True)
+class Matmul(Descriptor):
+    """All three tensors have one rank, at least 2. Batch axes broadcast."""
+
+    left: Tensor
+    right: Tensor
+
+
+@dataclass(frozen=True)
+class Softmax(Descriptor):
+    src: Tensor
+    axis: int
+    log: bool
+
+
+@dataclass(frozen=True)
+class LayerNorm(Descriptor):
+    """Normalize over the last `axes` axes."""
+
+    src: Tensor
+    axes: int
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class BatchNorm(Descriptor):
+    src: Tensor
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Pooling(Descriptor):
+    """`kind` is "max", "avg" (padding counts as zeros) or "avg_inside" (it does not count)."""
+
+    kind: str
+    src: Tensor
+    window: Window
+
+
+@dataclass(frozen=True)
+class Resample(Descriptor):
+    """Resize with pixel centres aligned. `kind` is "nearest" or "linear"."""
+
+    kind: str
+    src: Tensor
+
+
+@dataclass(frozen=True)
+class Blend(Descriptor):
+    """Any separable resizing: for each spatial axis, one tap per output position."""
+
+    src: Tensor
+    taps: tuple[tuple[Tap, ...], ...]
+
+
+@dataclass(frozen=True)
+class Reduce(Descriptor):
+    """`dst` has the rank of `src`, and size 1 on the reduced axes."""
+
+    kind: str
+    src: Tensor
+
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis in self.src.order if self.src.shape[axis] > self.dst.shape[axis]]

@@ -1,0 +1,43 @@
+"""How a kernel slides over feature maps."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from primitive_cache.ir.tensors import Dims
+
+
+class Window(NamedTuple):
+    """How a kernel slides over the spatial axes. `before` and `after` are the padding."""
+
+    kernel: Dims
+    stride: Dims
+    dilation: Dims
+    before: Dims
+    after: Dims
+
+
+def reaches(window: Window) -> Dims:
+    """Return how far the kernel extends on each axis, its dilation included."""
+    return tuple(d * (k - 1) + 1 for k, d in zip(window.kernel, window.dilation, strict=True))
+
+
+def padded(window: Window, sizes: Dims) -> Dims:
+    return tuple(map(sum, zip(sizes, window.before, window.after, strict=True)))
+
+
+def tighten(window: Window, sizes: Dims, counts: Dims) -> Window:
+    """Return a window that makes exactly `counts` steps, with no needlessly large number in it.
+
+    A stride or dilation that is never applied could overflow a kernel's 32-bit arithmetic.
+    """
+    stride = tuple(s if n > 1 else 1 for s, n in zip(window.stride, counts, strict=True))
+    dilation = tuple(d if k > 1 else 1 for d, k in zip(window.dilation, window.kernel, strict=True))
+    axes = zip(sizes, counts, stride, reaches(window), window.before, strict=True)
+    after = []
+    for axis, (size, count, step, reach, before) in enumerate(axes):
+        needed = (count - 1) * step + reach - size - before
+        after.append(max(needed, 0))
+        if count == 1 and needed < 0:  # The one step leaves input over, and a second must not fit.
+            stride = (*stride[:axis], 1 - needed, *stride[axis + 1 :])
+    return Window(window.kernel, stride, dilation, window.before, tuple(after))

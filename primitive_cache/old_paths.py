@@ -1,0 +1,18 @@
+"""Modules that have moved since a release. Pickles name them, so they stay importable."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+_MOVED = {
+    "primitive_cache.ledger": "primitive_cache.caching.ledger",
+    "primitive_cache.torch.kernels": "primitive_cache.torch.replacement",
+}
+
+
+def install(package: str) -> None:
+    """Make the old modules directly under `package` importable. Its `__init__` calls this."""
+    for old, new in _MOVED.items():
+        if old.rpartition(".")[0] == package:
+            sys.modules[old] = importlib.import_module(new)

@@ -1,0 +1,1 @@
+"""The file format of recordings, and warm starts from them."""

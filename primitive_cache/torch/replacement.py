@@ -1,0 +1,265 @@
+"""One PyTorch layer, perhaps with what follows it, on our operators."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
+from torch.nn import functional
+from torch.nn.utils import parametrizations
+
+from primitive_cache.backends.onednn.binding import library
+from primitive_cache.dispatch import arrays, call, checks
+from primitive_cache.dispatch.weights import Weights
+from primitive_cache.ir.key import ConvolutionOptions, LinearOptions
+from primitive_cache.torch import guards
+
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
+_GPT2_LINEAR = "transformers.pytorch_utils", "Conv1D"
+
+
+def base_class(module: nn.Module) -> Any:
+    """Return the class that we can stand in for, of which `module` is an instance, or None."""
+    for kind in type(module).__mro__:
+        if (
+            kind is nn.Linear
+            or kind in _CONVOLUTIONS
+            or (kind.__module__, kind.__name__) == _GPT2_LINEAR
+        ):
+            return kind
+    return None
+
+
+def sources(module: Any) -> list[Any] | None:
+    """Return the tensors that weight and bias are made of, or None if that is not known."""
+    own = module._parameters
+    if "bias" not in own:
+        return None
+    if "weight" in own:
+        return [own["weight"], own["bias"]]
+    if guards.weight_norm_hook(module):
+        return [own.get("weight_g"), own.get("weight_v"), own["bias"]]
+    chain = dict(module._modules.get("parametrizations", {}).items()).get("weight", ())
+    if [type(link) for link in chain] == [parametrizations._WeightNorm]:
+        return [chain.original0, chain.original1, own["bias"]]
+    return None
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Return why a layer of a supported class must stay with PyTorch, if it must."""
+    base, kind = base_class(module), type(module)
+    if any(
+        getattr(kind, name, None) is not getattr(base, name, None)
+        for name in ("forward", "_conv_forward", "_output_padding")
+    ):
+        return "its class has its own forward"
+    if "forward" in vars(module):
+        return "its forward was replaced"
+    if guards.has_hooks(module):
+        return "it has hooks"
+    if (tensors := sources(module)) is None:
+        return "its weight or bias has an unknown parametrization"
+    for tensor in tensors:
+        if tensor is not None and not guards.is_plain(tensor):
+            return (
+                f"its weights are not plain float32 on the CPU ({tensor.dtype} on {tensor.device})"
+            )
+        if tensor is not None and tensor.is_inference():
+            return "its weights were made in inference mode, where PyTorch counts no updates"
+    return None
+
+
+def is_channels_last(tensor: Any) -> bool:
+    """Whether PyTorch's 2-d convolution would take this as a wish for channels-last."""
+    return (
+        isinstance(tensor, Tensor)
+        and tensor.dim() == 4
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.stride(1) <= tensor.stride(3)
+        and suggest_memory_format(tensor) is torch.channels_last
+    )
+
+
+class _State(NamedTuple):
+    stamp: list[Any]
+    #: Holding the storages keeps their addresses, which are in the stamp, from being reused.
+    held: list[Tensor]
+    weights: Weights
+    #: The same, but asking for a row-major result.
+    row_major: Weights
+    weight_is_channels_last: bool
+
+
+class Kernel:
+    """Reads the module's parameters at each call, and packs them again when they have changed."""
+
+    def __init__(
+        self, module: nn.Module, norm: nn.Module | None = None, activation: Any = None
+    ) -> None:
+        self.module: Any = module
+        self.norm: Any = norm
+        self.activation = activation
+        self.is_convolution = isinstance(module, _CONVOLUTIONS)
+        self._state: _State | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_state": None}
+
+    def forget(self) -> None:
+        self._state = None
+
+    def keeps_channels_last(self, input_is_channels_last: bool) -> bool:
+        """Whether eager PyTorch would give this layer's result channels-last."""
+        if not self.is_convolution or len(self.module.kernel_size) != 2:
+            return False
+        state = self._state
+        return input_is_channels_last or (
+            state.weight_is_channels_last if state else is_channels_last(self.module.weight)
+        )
+
+    def run(
+        self, x: Any, residual: Any = None, *, channels_last: bool | None = None
+    ) -> Tensor | None:
+        """Return the result, or None for a call that must go to PyTorch.
+
+        A convolution's result has the layout that PyTorch's would, unless `channels_last` is given.
+        """
+        module, operands = self.module, (x,) if residual is None else (x, residual)
+        tensors = sources(module)
+        if tensors is None or not all(map(guards.is_plain, operands)) or guards.has_hooks(module):
+            return None
+        if self.norm is not None:
+            if x.dim() != len(module.kernel_size) + 2:
+                return None
+            tensors += (*self.norm._parameters.values(), *self.norm._buffers.values())
+        tensors = [tensor for tensor in tensors if tensor is not None]
+        if torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in (*operands, *tensors)
+        ):
+            self._state = None  # Training follows, and not every optimizer counts its writes.
+            return None
+        try:
+            state = self._current(tensors)
+            if state is None:
+                return None
+            weights = state.weights
+            if self.is_convolution:
+                if module.padding_mode != "zeros":
+                    x = functional.pad(
+                        x, module._reversed_padding_repeated_twice, module.padding_mode
+                    )
+                if channels_last is None:
+                    channels_last = self.keeps_channels_last(
+                        is_channels_last(x[None] if x.dim() == 3 else x)
+                    )
+                weights = weights if channels_last else state.row_major
+            follow_thread_count()
+            return torch.from_numpy(
+                call.run_layer(weights, share(x), None if residual is None else share(residual))
+            )
+        except (ValueError, TypeError, RuntimeError, BufferError):
+            return None  # PyTorch either can do it, or raises the error that its users expect.
+
+    def _current(self, tensors: list[Tensor]) -> _State | None:
+        module = self.module
+        stamp: list[Any] = [(id(tensor), tensor._version, tensor.data_ptr()) for tensor in tensors]
+        if self.is_convolution:
+            padding = module.padding if module.padding_mode == "zeros" else 0
+            extra = module.output_padding if module.transposed else None
+            stamp.append(
+                (
+                    len(module.kernel_size),
+                    module.stride,
+                    padding,
+                    module.dilation,
+                    module.groups,
+                    extra,
+                )
+            )
+        state = self._state
+        if state is None or state.stamp != stamp:
+            del state
+            self._state = None  # Free the old copy before the new one is made.
+            if not all(guards.is_plain(t) or t.dtype is torch.int64 for t in tensors):
+                return None
+            self._state = state = self._load(stamp, tensors)
+        return state
+
+    @torch.no_grad()
+    def _load(self, stamp: list[Any], tensors: list[Tensor]) -> _State:
+        module = self.module
+        hook = guards.weight_norm_hook(module)
+        weight, bias = hook.compute_weight(module) if hook else module.weight, module.bias
+        was_channels_last = is_channels_last(weight)
+        if self.norm is not None:
+            weight, bias = _fold(module, weight, bias, self.norm)
+        owned = self.norm is not None or "weight" not in module._parameters
+        if not self.is_convolution and not isinstance(module, nn.Linear):
+            weight = weight.T  # GPT-2 stores (in, out).
+        activation = checks.plain(self.activation)
+        options = (
+            ConvolutionOptions(checks.plain(stamp[-1]), activation, packed=True)
+            if self.is_convolution
+            else LinearOptions(activation, packed=True)
+        )
+        array = share(weight)
+        if not array.transpose(np.argsort(array.strides)).flags.f_contiguous:
+            array, owned = arrays.dense_copy(array), True
+        bias = None if bias is None else arrays.dense_copy(share(bias))
+        weights = Weights(options, array, bias, owned)
+        row_major = weights.for_row_major_results()
+        return _State(
+            stamp, [*tensors, *(t.detach() for t in tensors)], weights, row_major, was_channels_last
+        )
+
+
+def share(tensor: Tensor) -> Any:
+    # `tensor.numpy()` would forbid resizing the caller's tensor from then on.
+    return np.from_dlpack(_Capsule(torch.to_dlpack(tensor)))  # type: ignore[attr-defined]
+
+
+class _Capsule(NamedTuple):
+    """Hands NumPy a ready capsule: `Tensor.__dlpack__` spends microseconds on checks made above."""
+
+    capsule: Any
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+
+def _fold(module: Any, weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
+    scale = torch.rsqrt(norm.running_var + norm.eps) * (1 if norm.weight is None else norm.weight)
+    shift = ((0 if bias is None else bias) - norm.running_mean) * scale
+    groups, ones = module.groups, [1] * (weight.dim() - 2)
+    shape = (
+        (groups, 1, weight.shape[1]) if module.transposed else (groups, len(weight) // groups, 1)
+    )
+    scaled = weight.reshape(groups, -1, *weight.shape[1:]) * scale.view(*shape, *ones)
+    return scaled.flatten(0, 1), shift if norm.bias is None else shift + norm.bias
+
+
+def follow_thread_count() -> None:
+    # Asking also makes PyTorch apply its setting to a new thread. The two differ only where
+    # PyTorch and oneDNN have an OpenMP runtime each.
+    lib = library.load()
+    if (count := torch.get_num_threads()) != lib.team_size() and lib.openmp:
+        lib.openmp.set_threads(count)
+
+
+class LayerForward:
+    """Stands in for a layer's `forward`, as an attribute of the instance."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.kernel = Kernel(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and guards.is_eager():
+            result = self.kernel.run(args[0])
+            if result is not None:
+                return result
+        return type(self.module).forward(self.module, *args, **kwargs)
