@@ -2,9 +2,11 @@
 
 Kernels are the product's own sources, built by the host's C++ compiler. cuBLAS is NumPy, written
 from its documented column-major contract. `test_cupy_contract.py` holds these names and
-signatures to the real CuPy. Fresh memory is full of NaN and has guard bands.
+signatures to the real CuPy. Fresh memory is full of NaN and has guard bands. The device can run
+out of it, also while the pool holds idle blocks.
 """
 
+import contextlib
 import contextvars
 import ctypes
 import functools
@@ -13,6 +15,7 @@ import itertools
 import re
 import subprocess
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +24,8 @@ import numpy as np
 
 __version__ = "14.0.0"
 log = []  # ("compile" | "launch" | "gemm" | "synchronize" | "unload" | "free", detail)
+capacity = 1 << 36  # Bytes, of all devices together.
+_taken = {}
 _GUARD = 256
 _blocks = weakref.WeakSet()
 _folder = tempfile.TemporaryDirectory()
@@ -38,12 +43,20 @@ class Device:
     def __exit__(self, *args):
         _device.reset(self._tokens.pop())
 
+    @property
+    def mem_info(self):
+        return capacity - sum(_taken.copy().values()), capacity
+
+    def synchronize(self):
+        log.append(("synchronize", None))
+
 
 class Stream:
     _numbers = itertools.count(16)
 
     def __init__(self):
         self.ptr = next(self._numbers)
+        self._is_capturing = False
 
     def __enter__(self):
         self._token = _stream.set(self)
@@ -54,6 +67,15 @@ class Stream:
 
     def synchronize(self):
         log.append(("synchronize", self.ptr))
+
+    def begin_capture(self):
+        self._is_capturing = True
+
+    def end_capture(self):
+        self._is_capturing = False
+
+    def is_capturing(self):
+        return self._is_capturing
 
 
 _stream = contextvars.ContextVar("stream", default=Stream())  # noqa: B039
@@ -85,15 +107,110 @@ class _Block:
         return all((guard == 0xFF).all() for guard in guards)
 
 
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        self.status = status
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class _Reservation:
+    """Bytes taken from the device."""
+
+    def __init__(self, size):
+        if size > Device().mem_info[0]:
+            raise CUDARuntimeError(2)
+        _taken[id(self)] = self.size = size
+        self.pieces = weakref.WeakSet()
+
+    def __del__(self, taken=_taken):
+        taken.pop(id(self), None)
+
+    @property
+    def idle(self):
+        return self.size - sum(piece.bytes.size for piece in list(self.pieces))
+
+
 class Memory(_Block):
+    """A bare `cudaMalloc`, which knows nothing of the pool."""
+
+    def __init__(self, size):
+        self._reservation = _Reservation(size)
+        super().__init__(size)
+
     def __del__(self):
-        if log is not None:
+        if log is not None and hasattr(self, "bytes"):
             log.append(("free", self.bytes.size))
+
+
+class MemoryPool:
+    """It keeps what is freed, splits large blocks, and can release only wholly idle ones."""
+
+    def __init__(self):
+        self._reservations = []
+        self._limit = 0
+        self._lock = threading.RLock()
+
+    def malloc(self, size):
+        with self._lock:
+            reservation = next((r for r in self._reservations if r.idle >= size), None)
+            reservation = reservation or self._reserve(size) or self._reserve(size)
+            if reservation is None:
+                raise OutOfMemoryError(size)
+            reservation.pieces.add(piece := _Block(size))
+            return piece
+
+    def _reserve(self, size):
+        if not self._limit or self.total_bytes() + size <= self._limit:
+            with contextlib.suppress(CUDARuntimeError):
+                self._reservations.append(_Reservation(size))
+                return self._reservations[-1]
+        self.free_all_blocks()
+        return None
+
+    def free_all_blocks(self):
+        with self._lock:
+            self._reservations = [r for r in self._reservations if r.pieces]
+
+    def total_bytes(self):
+        return sum(r.size for r in self._reservations)
+
+    def used_bytes(self):
+        return sum(r.size - r.idle for r in self._reservations)
+
+    def get_limit(self):
+        return self._limit
+
+    def set_limit(self, size=None):
+        self._limit = size
+
+
+_pool = MemoryPool()
+_allocator = _pool.malloc
+
+
+def get_default_memory_pool():
+    return _pool
+
+
+def get_allocator():
+    return _allocator
+
+
+def set_allocator(allocator=None):
+    global _allocator
+    _allocator = allocator or Memory
+
+
+def alloc(size):
+    return _allocator(size)
 
 
 class ndarray:
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
-        self._block = memptr or _Block(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+        self._block = memptr or alloc(int(np.prod(shape)) * np.dtype(dtype).itemsize)
         self._host = np.ndarray(shape, dtype, self._block.bytes, 0, strides)
         self._device = _device.get()
 
@@ -166,7 +283,7 @@ def compile_using_nvrtc(source, options=(), cache_in_memory=False):
 def _build(source):
     source = re.sub(r'asm\("cvt.f32.f16.*', "value = __builtin_bit_cast(_Float16, bits);", source)
     source = re.sub(
-        r'asm\("cvt.rn.f16.*', "bits = __builtin_bit_cast(Item, (_Float16)value);", source
+        r'asm\("cvt.rn.f16.*', "bits = __builtin_bit_cast(Half, (_Float16)value);", source
     )
     text = Path(__file__).with_name("host.h").read_text().replace("// KERNEL SOURCE", source)
     path = Path(_folder.name, hashlib.sha256(text.encode()).hexdigest() + ".so")
@@ -179,6 +296,7 @@ def _build(source):
         "g++",
         "-std=c++17",
         "-w",
+        "-U_FORTIFY_SOURCE",  # It forbids a jump to another stack.
         "-shared",
         "-fPIC",
         "-nostdinc++",
@@ -216,6 +334,34 @@ class Module:
             log.append(("unload", self.device))
 
 
+class _Handle(threading.local):
+    math_mode = 0
+
+
+_handle = _Handle()
+TF32_TENSOR_OP_MATH, DISALLOW_REDUCED_PRECISION_REDUCTION = 3, 16
+
+
+def getMathMode(handle):
+    return _handle.math_mode
+
+
+def setMathMode(handle, mode):
+    _handle.math_mode = mode
+
+
+def _product(a, b):
+    """Be as inexact as the math mode allows."""
+    is_half, mode = a.dtype == np.float16, _handle.math_mode
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    if mode & 15 == TF32_TENSOR_OP_MATH:
+        a, b = ((m.view(np.int32) & -(1 << 13)).view(np.float32) for m in (a, b))
+    if is_half and not mode & DISALLOW_REDUCED_PRECISION_REDUCTION:
+        cut = a.shape[2] // 2
+        return np.float16(a[..., :cut] @ b[:, :cut]) + np.float16(a[..., cut:] @ b[:, cut:])
+    return a @ b
+
+
 def gemmStridedBatchedEx(
     handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
     beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
@@ -233,7 +379,7 @@ def gemmStridedBatchedEx(
     assert [ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta)] == [1, 0]
     log.append(("gemm", _stream.get().ptr))
     a, b = stack(A, Atype, m, k, lda, strideA, transa), stack(B, Btype, k, n, ldb, strideB, transb)
-    stack(C, Ctype, m, n, ldc, strideC)[...] = a.astype(np.float32) @ b.astype(np.float32)
+    stack(C, Ctype, m, n, ldc, strideC)[...] = _product(a, b)
     assert all(block.is_intact() for block in list(_blocks))
 
 
@@ -241,28 +387,34 @@ def get_current_stream():
     return _stream.get()
 
 
-def alloc(size):
-    return _Block(size)
-
-
 def getDeviceCount():
     return 2
 
 
 def getDeviceProperties(device):
-    return {"name": b"Emulated", "major": 0, "minor": 0, "totalGlobalMem": 1 << 30}
+    return {"name": b"Emulated", "major": 0, "minor": 0, "totalGlobalMem": capacity}
 
 
 cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
     Memory=Memory,
+    MemoryPool=MemoryPool,
     Module=Module,
     Stream=Stream,
     alloc=alloc,
+    get_allocator=get_allocator,
+    set_allocator=set_allocator,
     get_current_stream=get_current_stream,
     compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
-    cublas=SimpleNamespace(gemmStridedBatchedEx=gemmStridedBatchedEx),
+    cublas=SimpleNamespace(
+        gemmStridedBatchedEx=gemmStridedBatchedEx, getMathMode=getMathMode, setMathMode=setMathMode
+    ),
     device=SimpleNamespace(get_cublas_handle=lambda: 1),
-    runtime=SimpleNamespace(getDeviceCount=getDeviceCount, getDeviceProperties=getDeviceProperties),
+    memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+    runtime=SimpleNamespace(
+        CUDARuntimeError=CUDARuntimeError,
+        getDeviceCount=getDeviceCount,
+        getDeviceProperties=getDeviceProperties,
+    ),
 )

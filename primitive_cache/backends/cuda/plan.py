@@ -11,76 +11,41 @@ from typing import Any
 import numpy as np
 
 from primitive_cache import accounting
-from primitive_cache.backends.cuda import resources
+from primitive_cache.backends.cuda import cublas, resources
 from primitive_cache.backends.cuda.program import Program
 from primitive_cache.backends.cuda.resources import cupy
-from primitive_cache.backends.cuda.steps import Gemm, Launch
+from primitive_cache.backends.cuda.steps import Gemm, Launch, Runner, place
+from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor
 
 _HOST_BYTES_PER_STEP = 2048  # An estimate of the Python objects.
 _MOST_STREAMS = 16
-
-# From cublas_api.h and library_types.h. Products accumulate in float32, without TF32.
-_AS_IS, _TRANSPOSED, _COMPUTE_32F, _DEFAULT_ALGORITHM = 0, 1, 68, -1
-_DATA_TYPES = {"float32": 0, "float16": 2}
-_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
-
-Runner = Callable[[Sequence[int]], None]
+# A call borrows larger scratch memory from CuPy's allocator, which orders its reuse by stream. If
+# plans kept that too, a few would fill the cache's byte limit, and some would never fit.
+_LARGEST_KEPT = 8 << 20
 
 
-def _place(tensor: Tensor) -> tuple[int, int]:
-    return tensor.slot, tensor.offset * tensor.itemsize
+def _uncaptured_stream() -> Any:
+    stream = cupy().cuda.get_current_stream()
+    if stream.is_capturing():
+        raise UnsupportedError(
+            "CUDA graph capture is not supported: a graph would outlive the kernels and workspaces "
+            "that eviction frees. Call the operators outside begin_capture() and end_capture()"
+        )
+    return stream
 
 
 def _launcher(step: Launch, module: resources.Module) -> Runner:
-    places = [None if tensor is None else _place(tensor) for tensor in step.tensors]
+    places = [None if tensor is None else place(tensor) for tensor in step.tensors]
     struct = np.dtype([("at", np.int64, len(places) + len(step.words))])
     grid, block, words = (step.blocks,), (step.block,), step.words
 
     def launch(addresses: Sequence[int]) -> None:
-        pointers = [0 if place is None else addresses[place[0]] + place[1] for place in places]
+        pointers = [0 if at is None else addresses[at[0]] + at[1] for at in places]
         # CuPy passes a NumPy array of one element by value.
         module.function(grid, block, (np.array([*pointers, *words], np.int64).view(struct),))
 
     return launch
-
-
-def _multiplier(step: Gemm) -> Runner:
-    """cuBLAS is column-major, so it computes the transpose: `dst.T = right.T @ left.T`."""
-    gemm, handle = cupy().cuda.cublas.gemmStridedBatchedEx, cupy().cuda.device.get_cublas_handle
-    batch, rows, columns = step.dst.shape
-    sizes = columns, rows, step.left.shape[2]
-    one, zero, data_type = _ONE.ctypes.data, _ZERO.ctypes.data, _DATA_TYPES[step.dst.dtype]
-    forms, places, layouts = [], [], []
-    for tensor in (step.right, step.left, step.dst):
-        by_rows = tensor.strides[2] == 1
-        forms.append(_AS_IS if by_rows else _TRANSPOSED)
-        places.append(_place(tensor))
-        # A matrix of one row or column has any stride there, but cuBLAS checks it all the same.
-        outer, inner = (1, 2) if by_rows else (2, 1)
-        leading = max(tensor.strides[outer], tensor.shape[inner])
-        layouts.append((data_type, leading, tensor.strides[0]))
-
-    def multiply(addresses: Sequence[int]) -> None:
-        a, b, c = [
-            (addresses[slot] + offset, *rest)
-            for (slot, offset), rest in zip(places, layouts, strict=True)
-        ]
-        gemm(
-            handle(),
-            *forms[:2],
-            *sizes,
-            one,
-            *a,
-            *b,
-            zero,
-            *c,
-            batch,
-            _COMPUTE_32F,
-            _DEFAULT_ALGORITHM,
-        )
-
-    return multiply
 
 
 class _Lane:
@@ -120,44 +85,51 @@ class CudaPlan:
     """The kernels for one descriptor, on the device that was current when it was made."""
 
     def __init__(self, program: Program, dst: Tensor) -> None:
+        stream = _uncaptured_stream()
         self.packing = None if program.packing is None else _Packing(*program.packing)
         self.implementation = " ".join(getattr(step, "kernel", "cublas") for step in program.steps)
         self._runners: list[Runner] = []
         modules = set()
         for step in program.steps:
             if isinstance(step, Gemm):
-                self._runners.append(_multiplier(step))
+                self._runners.append(cublas.multiplier(step))
             else:
                 modules.add(module := resources.module(step.source))
                 self._runners.append(_launcher(step, module))
         self._constants = None
         if program.constants:
             self._constants = cupy().asarray(np.frombuffer(bytes(program.constants), np.uint8))
-            cupy().cuda.get_current_stream().synchronize()
+            stream.synchronize()
         self._dst = dst
         self._strides = tuple(stride * dst.itemsize for stride in dst.strides)
-        self._scratch_bytes = program.scratch_bytes
+        is_kept = program.scratch_bytes <= _LARGEST_KEPT
+        self._kept_bytes = resources.workspace_size(program.scratch_bytes) if is_kept else 0
+        self._borrowed_bytes = 0 if is_kept else program.scratch_bytes
         self._lanes: dict[object, _Lane] = {}
         self._lanes_lock = threading.RLock()
         self._charges = (
             accounting.Charge(accounting.PRIMITIVES, _HOST_BYTES_PER_STEP * len(program.steps)),
             accounting.Charge(accounting.DEVICE, len(program.constants)),
         )
-        self.nbytes = sum(c.nbytes for c in (*self._charges, *(m.charge for m in modules)))
+        # What is shared counts in full, since this plan alone may come to keep it.
+        charges = *self._charges, *(module.charge for module in modules)
+        self.nbytes = sum(charge.nbytes for charge in charges) + self._kept_bytes
 
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
-        cp, dst = cupy(), self._dst
+        cp, dst, stream = cupy(), self._dst, _uncaptured_stream()
         if out is None:
             out = (
                 cp.ndarray(dst.shape, dst.dtype, cp.cuda.alloc(dst.nbytes), self._strides)
                 if dst.size
                 else cp.ndarray(dst.shape, dst.dtype)
             )
-        stream = cp.cuda.get_current_stream()
         lane = self._lanes.get(resources.stream_key(stream)) or self._open_lane(stream)
         workspace = lane.workspace
         addresses = [0 if array is None else array.data.ptr for array in (*arrays, self._constants)]
-        addresses += (workspace.memory.ptr if workspace else 0, out.data.ptr)
+        scratch = workspace.memory if workspace else None
+        if self._borrowed_bytes:
+            scratch = cp.cuda.alloc(self._borrowed_bytes)
+        addresses += (0 if scratch is None else scratch.ptr, out.data.ptr)
         with workspace.lock if workspace else nullcontext():
             try:
                 for runner in self._runners:
@@ -167,7 +139,7 @@ class CudaPlan:
         return out
 
     def _open_lane(self, stream: Any) -> _Lane:
-        lane = _Lane(stream, self._scratch_bytes, (self._runners, self._constants))
+        lane = _Lane(stream, self._kept_bytes, (self._runners, self._constants))
         with self._lanes_lock:
             if len(self._lanes) >= _MOST_STREAMS:
                 del self._lanes[next(iter(self._lanes))]

@@ -9,7 +9,7 @@ from primitive_cache.backends.assembly import Assembly
 from primitive_cache.backends.cuda.steps import Gemm, Launch
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.activations import Activation
-from primitive_cache.ir.tensors import Dims, Tensor, coalesce
+from primitive_cache.ir.tensors import Dims, Tensor, coalesce, dense_strides
 
 BLOCK = 256
 _TILE = 32
@@ -26,9 +26,9 @@ def float_word(value: float) -> int:
     return int(struct.unpack("<i", struct.pack("<f", value if finite else value * float("inf")))[0])
 
 
-def packets(tensor: Tensor, width: int) -> int:
-    """Return how many threads share `width` neighbouring elements."""
-    return -(-width * tensor.itemsize // 16)
+def packets(width: int, *tensors: Tensor) -> int:
+    """Return how many threads share `width` neighbouring elements, in a launch on `tensors`."""
+    return -(-width * min(tensor.itemsize for tensor in tensors) // 16)
 
 
 class Program(Assembly):
@@ -54,7 +54,7 @@ class Program(Assembly):
         if blocks > _INT_MAX:
             raise UnsupportedError("this needs more thread blocks than CUDA can launch")
         common = {
-            "HALF": int(present[0].dtype == "float16"),
+            "HALVES": sum(1 << i for i, t in enumerate(tensors) if t and t.dtype == "float16"),
             "WIDE": int(max(tensor.span for tensor in present) > _NARROW_SPAN),
             "WORDS": len(tensors) + len(words),
             "BLOCK": block,
@@ -70,7 +70,7 @@ class Program(Assembly):
         if tensors[0].strides[-1] != 1:
             tensors = [tensor.insert(tensor.ndim) for tensor in tensors]
         dst = tensors[0]
-        total = dst.size // dst.shape[-1] * packets(dst, dst.shape[-1])
+        total = dst.size // dst.shape[-1] * packets(dst.shape[-1], *tensors)
         strides = [stride for tensor in tensors for stride in tensor.strides]
         self.launch(
             "map",
@@ -89,6 +89,22 @@ class Program(Assembly):
         total = " + ".join(f"x[{index}]" for index in range(len(addends)))
         self.map(f"act_{name}({total}, alpha, beta)", dst, *addends, alpha=alpha, beta=beta)
 
+    def normalize(
+        self,
+        formula: str,
+        dst: Tensor,
+        operands: Sequence[Tensor],
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+    ) -> None:
+        """Add `dst = formula * weight + bias`. In the formula, `alpha` is `eps`."""
+        for sign, vector in (("*", weight), ("+", bias)):
+            if vector is not None:
+                formula += f" {sign} x[{len(operands)}]"
+                operands = *operands, vector
+        self.map(formula, dst, *operands, alpha=eps)
+
     def copy(self, src: Tensor, dst: Tensor) -> None:
         to, source = (t.insert(0, 3 - t.ndim) if t.ndim < 3 else t for t in coalesce(dst, src))
         if (
@@ -102,6 +118,10 @@ class Program(Assembly):
             self.launch("transpose", tiles * BLOCK, (to, source), (rows, columns))
         else:
             self.map("x[0]", dst, src)
+
+    def partial(self, shape: Dims, order: Dims | None = None) -> Tensor:
+        """Return scratch memory for partial results, which are float32 beside any dtype."""
+        return self.temporary(Tensor(shape, dense_strides(shape), "float32"), order)
 
     def gemm(self, dst: Tensor, left: Tensor, right: Tensor) -> None:
         tensors = [tensor.insert(0, 3 - tensor.ndim) for tensor in (dst, left, right)]

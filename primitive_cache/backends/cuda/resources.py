@@ -14,7 +14,8 @@ from typing import Any
 from primitive_cache import accounting
 
 _PER_THREAD_STREAM = 2  # This one handle stands for a different stream on every thread.
-_SMALLEST_WORKSPACE = 1 << 20
+_SMALLEST_WORKSPACE = 64 << 10
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 def cupy() -> Any:
@@ -40,11 +41,38 @@ class Module:
                 del self.function
 
 
+def _allocate(nbytes: int) -> Any:
+    """Return device memory, from the allocator if the user has chosen or limited one.
+
+    Otherwise CuPy's pool is the last resort: it would keep the memory after an eviction, and
+    could not release a large block while a workspace held a piece of it.
+    """
+    cuda, pool = cupy().cuda, cupy().get_default_memory_pool()
+    if cuda.get_allocator() == pool.malloc and not pool.get_limit():
+        if (memory := _from_driver(nbytes)) is None:
+            pool.free_all_blocks()
+            memory = _from_driver(nbytes)
+        if memory is not None:
+            return memory
+    return cuda.alloc(nbytes)
+
+
+def _from_driver(nbytes: int) -> Any:
+    """Return None if the device has no room."""
+    cuda = cupy().cuda
+    try:
+        return cuda.Memory(nbytes)
+    except cuda.runtime.CUDARuntimeError as error:
+        if error.status != _OUT_OF_MEMORY:
+            raise
+        return None
+
+
 class Workspace:
     """Scratch memory for one stream. The lock keeps one call's launches together."""
 
     def __init__(self, nbytes: int) -> None:
-        self.memory = cupy().cuda.Memory(nbytes)
+        self.memory = _allocate(nbytes)
         self.lock = threading.RLock()
         self._charge = accounting.Charge(accounting.DEVICE, nbytes)
 
@@ -62,8 +90,11 @@ def stream_key(stream: Any) -> tuple[int, int]:
     return stream.ptr, threading.get_ident() if stream.ptr == _PER_THREAD_STREAM else 0
 
 
-def workspace(stream: Any, nbytes: int) -> Workspace:
+def workspace_size(needed: int) -> int:
     """Sizes round up to a power of two, so all of a stream's are under twice its largest."""
-    nbytes = max(1 << (nbytes - 1).bit_length(), _SMALLEST_WORKSPACE)
+    return needed and max(1 << (needed - 1).bit_length(), _SMALLEST_WORKSPACE)
+
+
+def workspace(stream: Any, nbytes: int) -> Workspace:
     key = cupy().cuda.Device().id, stream_key(stream), nbytes
     return _workspaces.get(key) or _workspaces.setdefault(key, Workspace(nbytes))

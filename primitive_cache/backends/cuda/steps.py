@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import NamedTuple
 
 from primitive_cache.ir.tensors import Tensor
+
+#: Runs one step, given the address of each slot.
+Runner = Callable[[Sequence[int]], None]
 
 
 class Launch(NamedTuple):
@@ -36,6 +41,13 @@ class Gemm(NamedTuple):
     right: Tensor
 
 
+def place(tensor: Tensor) -> tuple[int, int]:
+    """Return a tensor's slot, and its offset there in bytes."""
+    return tensor.slot, tensor.offset * tensor.itemsize
+
+
 @functools.cache
 def _text(name: str) -> str:
-    return resources.files(__package__).joinpath("kernels", name).read_text(encoding="utf-8")
+    """Return a file with its includes in place, since NVRTC gets one string."""
+    text = resources.files(__package__).joinpath("kernels", name).read_text(encoding="utf-8")
+    return re.sub(r'^#include "(.+)"$', lambda line: _text(line[1]), text, flags=re.MULTILINE)

@@ -1,5 +1,5 @@
 // Precedes every kernel. The plan defines:
-//   HALF    1 for float16 storage, 0 for float32; arithmetic is float32 either way
+//   HALVES  a bit for each tensor that is stored in float16; arithmetic is float32 either way
 //   WIDE    1 where an index can pass 2^31
 //   WORDS   the number of 64-bit words in the one argument: pointers first, then sizes
 //   BLOCK   threads per block
@@ -19,29 +19,34 @@ struct Words {
 #define INLINE __device__ __forceinline__
 #define MINUS_INFINITY __int_as_float(0xff800000)
 
-#if HALF
-typedef unsigned short Item;
-INLINE float widen(Item bits) {
+typedef unsigned short Half;
+#if HALVES
+typedef Half Item;
+#else
+typedef float Item;
+#endif
+
+// Partial results are float32 beside any Item, so memory is read and written in both types.
+INLINE float widen(float value) { return value; }
+INLINE float widen(Half bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
-INLINE Item narrow(float value) {
-  Item bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
-}
-#else
-typedef float Item;
-INLINE float widen(Item value) { return value; }
-INLINE Item narrow(float value) { return value; }
-#endif
 
-// A thread moves 16 bytes at a time.
+INLINE void put(float& place, float value) { place = value; }
+INLINE void put(Half& place, float value) {
+  Half bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  place = bits;
+}
+
+// A thread moves 16 bytes of Items at a time.
 constexpr int LANES = 16 / sizeof(Item);
 
+template <class T>
 struct alignas(16) Packet {
-  Item item[LANES];
+  T item[LANES];
 };
 
 struct Values {
@@ -51,34 +56,45 @@ struct Values {
 #define EACH_LANE(lane) _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
 
 // Pointers are no part of a cache key, so alignment is found out here.
-INLINE bool is_whole(const Item* first, Index left) {
+INLINE bool is_whole(const void* first, Index left) {
   return left >= LANES && (reinterpret_cast<unsigned long long>(first) & 15) == 0;
 }
 
-// Read neighbours, of which `left` exist. The other lanes get `filler`.
-INLINE Values load(const Item* first, Index left, float filler = 0.0f) {
+// Read neighbours, of which `left` exist. The other lanes get 0.
+template <class T>
+INLINE Values load(const T* first, Index left) {
   Values values;
   if (is_whole(first, left)) {
-    const Packet packet = *reinterpret_cast<const Packet*>(first);
+    const Packet<T> packet = *reinterpret_cast<const Packet<T>*>(first);
     EACH_LANE(lane) values.at[lane] = widen(packet.item[lane]);
   } else {
-    EACH_LANE(lane) values.at[lane] = lane < left ? widen(first[lane]) : filler;
+    EACH_LANE(lane) values.at[lane] = lane < left ? widen(first[lane]) : 0.0f;
   }
   return values;
 }
 
-INLINE void store(Item* first, Index left, const Values& values) {
+template <class T>
+INLINE void store(T* first, Index left, const Values& values) {
   if (is_whole(first, left)) {
-    Packet packet;
-    EACH_LANE(lane) packet.item[lane] = narrow(values.at[lane]);
-    *reinterpret_cast<Packet*>(first) = packet;
+    Packet<T> packet;
+    EACH_LANE(lane) put(packet.item[lane], values.at[lane]);
+    *reinterpret_cast<Packet<T>*>(first) = packet;
   } else {
-    EACH_LANE(lane) if (lane < left) first[lane] = narrow(values.at[lane]);
+    EACH_LANE(lane) if (lane < left) put(first[lane], values.at[lane]);
   }
 }
 
-INLINE Item* pointer(const Words& words, int index) {
-  return reinterpret_cast<Item*>(words.at[index]);
+// The type of the tensor whose address is in a word.
+template <bool IS_HALF>
+struct Stored { typedef float Type; };
+template <>
+struct Stored<true> { typedef Half Type; };
+template <int WORD>
+using TypeOf = typename Stored<(HALVES >> WORD & 1) != 0>::Type;
+
+template <int WORD>
+INLINE TypeOf<WORD>* pointer(const Words& words) {
+  return reinterpret_cast<TypeOf<WORD>*>(words.at[WORD]);
 }
 
 INLINE float real(const Words& words, int index) { return __int_as_float((int)words.at[index]); }
@@ -92,9 +108,14 @@ INLINE Index peel(Index& flat, Index size) {
   return coordinate;
 }
 
+INLINE float square(float x) { return x * x; }
+
 // Unlike fmaxf and fminf, these keep a NaN.
 INLINE float maximum(float a, float b) { return a > b || a != a ? a : b; }
 INLINE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+
+template <bool LARGEST>
+INLINE float join(float a, float b) { return LARGEST ? maximum(a, b) : a + b; }
 
 // Activations, under the names that descriptors use.
 #define ACTIVATION(name) INLINE float act_##name(float x, float alpha, float beta)

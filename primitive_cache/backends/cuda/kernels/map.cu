@@ -6,6 +6,14 @@
 
 constexpr int ALPHA = 1 + INPUTS, TOTAL = ALPHA + 2, SHAPE = TOTAL + 1, STRIDES = SHAPE + RANK;
 
+template <class T>
+INLINE Values gather(const T* first, Index left, Index step, bool is_dense) {
+  if (is_dense) return load(first, left);
+  Values values;
+  EACH_LANE(lane) values.at[lane] = lane < left ? widen(first[lane * step]) : 0.0f;
+  return values;
+}
+
 KERNEL {
   Index flat = thread_number();
   if (flat >= (Index)words.at[TOTAL]) return;
@@ -27,13 +35,10 @@ KERNEL {
   Values operand[INPUTS];
 #pragma unroll
   for (int t = 0; t < INPUTS; ++t) {
-    const Item* first = pointer(words, 1 + t) + offset[1 + t];
-    if (steps[t] == 1) {
-      operand[t] = load(first, left);
-    } else {
-      const Index step = steps[t] ? (Index)words.at[STRIDES + (t + 2) * RANK - 1] : 0;
-      EACH_LANE(lane) operand[t].at[lane] = lane < left ? widen(first[lane * step]) : 0.0f;
-    }
+    const Index step = steps[t] < 2 ? steps[t] : (Index)words.at[STRIDES + (t + 2) * RANK - 1];
+    operand[t] = HALVES >> (1 + t) & 1
+        ? gather(reinterpret_cast<const Half*>(words.at[1 + t]) + offset[1 + t], left, step, steps[t] == 1)
+        : gather(reinterpret_cast<const float*>(words.at[1 + t]) + offset[1 + t], left, step, steps[t] == 1);
   }
 
   [[maybe_unused]] const float alpha = real(words, ALPHA), beta = real(words, ALPHA + 1);
@@ -44,5 +49,5 @@ KERNEL {
     for (int t = 0; t < INPUTS; ++t) x[t] = operand[t].at[lane];
     result.at[lane] = FORMULA;
   }
-  store(pointer(words, 0) + offset[0], left, result);
+  store(pointer<0>(words) + offset[0], left, result);
 }

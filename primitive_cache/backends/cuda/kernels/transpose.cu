@@ -10,8 +10,8 @@ KERNEL {
   Index flat = blockIdx.x;
   const Index column = peel(flat, (columns + TILE - 1) / TILE) * TILE;
   const Index row = peel(flat, (rows + TILE - 1) / TILE) * TILE;
-  Item* dst = pointer(words, 0) + flat * rows * columns;
-  const Item* src = pointer(words, 1) + flat * rows * columns;
+  Item* dst = pointer<0>(words) + flat * rows * columns;
+  const Item* src = pointer<1>(words) + flat * rows * columns;
   const int x = threadIdx.x % TILE;
 
   for (int y = threadIdx.x / TILE; y < TILE; y += BLOCK / TILE)

@@ -3,12 +3,13 @@
 //   MODE                     one of the names below
 //   SIZE, STRIDE, DILATION   the window, as three numbers each
 //   BIAS, RESIDUAL, FINISH   the epilogue of a depthwise convolution
+// SUM divides by DIVISOR. AVG counts padding, as far after the input as before it.
 // UNFOLD writes the matrix (position, group, tap, channel) that turns a convolution into a GEMM,
 // for a run of positions. There a thread takes one tap of one group.
 // Words: dst, src, weight (tap, channel), bias, residual; then as the enumeration lists them.
 
-enum { MAX, AVG, AVG_INSIDE, DEPTHWISE, UNFOLD };
-enum { ALPHA = 5, BETA, TOTAL, FIRST, CHANNELS, GROUPS, INPUT, OUTPUT = INPUT + 3, BEFORE = OUTPUT + 3 };
+enum { MAX, SUM, AVG, AVG_INSIDE, DEPTHWISE, UNFOLD };
+enum { ALPHA = 5, BETA, DIVISOR, TOTAL, FIRST, CHANNELS, GROUPS, INPUT, OUTPUT = INPUT + 3, BEFORE = OUTPUT + 3 };
 
 KERNEL {
   constexpr int size[3] = {SIZE}, stride[3] = {STRIDE}, dilation[3] = {DILATION};
@@ -43,28 +44,32 @@ KERNEL {
     }
     if (!exists) continue;
     ++inside;
-    const Values x = load(pointer(words, 1) + position * channels + group * width + channel, left);
+    const Values x = load(pointer<1>(words) + position * channels + group * width + channel, left);
     if (MODE == DEPTHWISE) {
-      const Values weight = load(pointer(words, 2) + tap * channels + channel, left);
+      const Values weight = load(pointer<2>(words) + tap * channels + channel, left);
       EACH_LANE(lane) result.at[lane] += x.at[lane] * weight.at[lane];
     } else {
-      EACH_LANE(lane) {
-        result.at[lane] = MODE == MAX ? maximum(result.at[lane], x.at[lane]) : result.at[lane] + x.at[lane];
-      }
+      EACH_LANE(lane) result.at[lane] = join<MODE == MAX>(result.at[lane], x.at[lane]);
     }
   }
 
-  if (MODE == AVG || MODE == AVG_INSIDE) {
-    EACH_LANE(lane) result.at[lane] /= MODE == AVG ? TAPS : inside;
+  if (MODE == SUM || MODE == AVG || MODE == AVG_INSIDE) {
+    float divisor = MODE == AVG_INSIDE ? inside : real(words, DIVISOR);
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      const long long room = words.at[INPUT + axis] + words.at[BEFORE + axis] - corner[axis];
+      if (MODE == AVG) divisor *= room < size[axis] ? (int)room : size[axis];
+    }
+    EACH_LANE(lane) result.at[lane] /= divisor;
   }
   if (BIAS) {
-    const Values bias = load(pointer(words, 3) + channel, left);
+    const Values bias = load(pointer<3>(words) + channel, left);
     EACH_LANE(lane) result.at[lane] += bias.at[lane];
   }
   if (RESIDUAL) {
-    const Values residual = load(pointer(words, 4) + written, left);
+    const Values residual = load(pointer<4>(words) + written, left);
     EACH_LANE(lane) result.at[lane] += residual.at[lane];
   }
   EACH_LANE(lane) result.at[lane] = FINISH(result.at[lane], real(words, ALPHA), real(words, BETA));
-  store(pointer(words, 0) + written, left, result);
+  store(pointer<0>(words) + written, left, result);
 }
