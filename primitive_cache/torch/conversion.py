@@ -129,7 +129,7 @@ def summary(model: nn.Module) -> str:
 
 
 def repack(model: nn.Module) -> None:
-    """Drop the packed weights, after a write that PyTorch cannot see, such as through `.data`."""
+    """Drop the packed weights, after a write that nothing announces, such as through `.data`."""
     for module in model.modules():
         forward = vars(module).get("forward")
         if isinstance(forward, LayerForward):

@@ -37,6 +37,11 @@ def is_eager() -> bool:
     )
 
 
+def may_train() -> bool:
+    """Whether gradients are on, outside `torch.compile`, which must not trace our bookkeeping."""
+    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
 def weight_norm_hook(module: nn.Module) -> WeightNorm | None:
     """Return the hook by which the older `torch.nn.utils.weight_norm` makes the weight."""
     for hook in module._forward_pre_hooks.values():

@@ -15,7 +15,8 @@ from primitive_cache.backends.onednn.binding import library
 from primitive_cache.dispatch import arrays, call, checks
 from primitive_cache.dispatch.weights import Weights
 from primitive_cache.ir.key import ConvolutionOptions, LinearOptions
-from primitive_cache.torch import guards
+from primitive_cache.torch import guards, training
+from primitive_cache.torch.sharing import share
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
 _GPT2_LINEAR = "transformers.pytorch_utils", "Conv1D"
@@ -88,6 +89,7 @@ class _State(NamedTuple):
     stamp: list[Any]
     #: Holding the storages keeps their addresses, which are in the stamp, from being reused.
     held: list[Tensor]
+    watch: training.Watch
     weights: Weights
     #: The same, but asking for a row-major result.
     row_major: Weights
@@ -111,6 +113,13 @@ class Kernel:
 
     def forget(self) -> None:
         self._state = None
+
+    def expect_training(self) -> None:
+        """Drop every packed copy, in any kernel, of those of our tensors that need gradients."""
+        tensors = [*(sources(self.module) or ()), *(self.norm.parameters() if self.norm else ())]
+        if trained := [t for t in tensors if isinstance(t, Tensor) and t.requires_grad]:
+            training.expire(trained)
+            self.forget()
 
     def keeps_channels_last(self, input_is_channels_last: bool) -> bool:
         """Whether eager PyTorch would give this layer's result channels-last."""
@@ -140,7 +149,6 @@ class Kernel:
         if torch.is_grad_enabled() and any(
             tensor.requires_grad for tensor in (*operands, *tensors)
         ):
-            self._state = None  # Training follows, and not every optimizer counts its writes.
             return None
         try:
             state = self._current(tensors)
@@ -181,7 +189,7 @@ class Kernel:
                 )
             )
         state = self._state
-        if state is None or state.stamp != stamp:
+        if state is None or state.stamp != stamp or state.watch.now != state.watch.then:
             del state
             self._state = None  # Free the old copy before the new one is made.
             if not all(guards.is_plain(t) or t.dtype is torch.int64 for t in tensors):
@@ -191,7 +199,7 @@ class Kernel:
 
     @torch.no_grad()
     def _load(self, stamp: list[Any], tensors: list[Tensor]) -> _State:
-        module = self.module
+        module, watch = self.module, training.Watch(tensors)
         hook = guards.weight_norm_hook(module)
         weight, bias = hook.compute_weight(module) if hook else module.weight, module.bias
         was_channels_last = is_channels_last(weight)
@@ -206,29 +214,14 @@ class Kernel:
             if self.is_convolution
             else LinearOptions(activation, packed=True)
         )
-        array = share(weight)
+        array = share(weight.detach())  # `swap_tensors` refuses a parameter that we refer to.
         if not array.transpose(np.argsort(array.strides)).flags.f_contiguous:
             array, owned = arrays.dense_copy(array), True
         bias = None if bias is None else arrays.dense_copy(share(bias))
         weights = Weights(options, array, bias, owned)
         row_major = weights.for_row_major_results()
-        return _State(
-            stamp, [*tensors, *(t.detach() for t in tensors)], weights, row_major, was_channels_last
-        )
-
-
-def share(tensor: Tensor) -> Any:
-    # `tensor.numpy()` would forbid resizing the caller's tensor from then on.
-    return np.from_dlpack(_Capsule(torch.to_dlpack(tensor)))  # type: ignore[attr-defined]
-
-
-class _Capsule(NamedTuple):
-    """Hands NumPy a ready capsule: `Tensor.__dlpack__` spends microseconds on checks made above."""
-
-    capsule: Any
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.capsule
+        held = [*tensors, *(tensor.detach() for tensor in tensors)]
+        return _State(stamp, held, watch, weights, row_major, was_channels_last)
 
 
 def _fold(module: Any, weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
@@ -262,4 +255,6 @@ class LayerForward:
             result = self.kernel.run(args[0])
             if result is not None:
                 return result
+        if guards.may_train():
+            self.kernel.expect_training()
         return type(self.module).forward(self.module, *args, **kwargs)

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from primitive_cache.ops import elementwise, pooling
 from primitive_cache.torch import guards
-from primitive_cache.torch.replacement import follow_thread_count, is_channels_last, share
+from primitive_cache.torch.replacement import follow_thread_count, is_channels_last
+from primitive_cache.torch.sharing import share
 
 
 def gelu(x: Any, approximate: str) -> Any:

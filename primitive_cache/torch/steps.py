@@ -125,4 +125,7 @@ class GraphForward:
             and all(map(Snapshot.holds, self._snapshots))
         ):
             return execute(self.steps, {0: args})
+        if guards.may_train():
+            for kernel in self.kernels:
+                kernel.expect_training()
         return type(self.module).forward(self.module, *args, **kwargs)

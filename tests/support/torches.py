@@ -1,7 +1,10 @@
+from unittest import mock
+
 import torch
 from torch import nn
 
 import primitive_cache as pc
+from primitive_cache.caching import events
 
 
 def lookups():
@@ -16,13 +19,39 @@ def assert_same(result, expected):
         assert [result.stride(axis) for axis in long] == [expected.stride(axis) for axis in long]
 
 
-def compare(fast, model, *inputs, ours=None):
+def compare(fast, model, *inputs, ours):
     """Both answer alike, treat their inputs alike, and `ours` of the calls went through our cache."""
     before, copies = lookups(), [x.clone() for x in inputs]
     with torch.no_grad():
         assert_same(fast(*copies), model(*(others := [x.clone() for x in inputs])))
     assert_same(copies, others)
-    assert ours is None or lookups() - before == ours
+    assert lookups() - before == ours
+
+
+def steps(model, *inputs):
+    """Call a model, and name what each of our kernels did, and each batch norm that PyTorch ran."""
+    names, batch_norm = [], nn.functional.batch_norm
+
+    class Namer(events.Listener):
+        def executed(self, key, start, end):
+            parts = [key.operator.removesuffix("olution")]
+            if key.operator in ("convolution", "linear"):
+                activation = key.options.activation
+                parts += ["add"] * (key.operands[3] is not None)
+                parts.append(activation[0] if isinstance(activation, tuple) else activation)
+            names.append("+".join(filter(None, parts)))
+
+    def unfolded(*args, **kwargs):
+        names.append("torch_norm")
+        return batch_norm(*args, **kwargs)
+
+    events.listeners.append(namer := Namer())
+    try:
+        with mock.patch.object(nn.functional, "batch_norm", unfolded), torch.no_grad():
+            model(*(x.clone() for x in inputs))
+    finally:
+        events.listeners.remove(namer)
+    return " ".join(names)
 
 
 def trained(model):

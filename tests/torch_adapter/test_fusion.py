@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from primitive_cache.bench.speed.models import ResNet18
 from primitive_cache.torch import optimize, summary
-from support.torches import compare, trained
+from support.torches import compare, steps, trained
 
 
 def test_resnet_runs_as_one_primitive_per_layer(cache):
@@ -66,52 +66,153 @@ def in_autocast(m, x):
         return m.a(x).relu()
 
 
-BODIES = {
-    "chain": lambda m, x: m.c(functional.max_pool2d(functional.gelu(m.b(m.norm(m.a(x)))), 2)),
-    "residual first": lambda m, x: functional.silu(x + m.b(m.a(x).relu())),
-    "residual last": lambda m, x: functional.leaky_relu(m.b(m.a(x)) + x, 0.2),
-    "two branches": lambda m, x: m.c(torch.cat([(m.a(x) + m.b(x)).relu()] * 2)),
-    "branches as the result": lambda m, x: m.a(x) + m.b(x),
-    "used twice": lambda m, x: ((y := m.a(x)).relu(), m.b(y), y + y),
-    "broadcast residual": lambda m, x: m.b(m.a(x)) + x.mean((2, 3), keepdim=True),
-    "broadcast result": lambda m, x: m.b(functional.adaptive_avg_pool2d(m.a(x), 1)) + x,
-    "number as residual": lambda m, x: m.b(m.a(x)) + x.size(1),
-    "transposed residual": lambda m, x: x.transpose(2, 3) + m.b(m.a(x)),
-    "linear after a channels-last residual": lambda m, x: x + m.line(x),
-    "lone gelu": lambda m, x: m.a(functional.gelu(x * 2, approximate="tanh")),
-    "pooling": lambda m, x: m.b(m.pool(m.a(x))),
-    "pooling NaN": lambda m, x: m.pool(x.log()),
-    "scaled sum": lambda m, x: torch.add(m.a(x), x, alpha=2),
-    "transposed convolution": lambda m, x: m.norm(m.up(m.a(x))).relu(),
-    "shared layer": lambda m, x: m.a(m.norm(m.a(x))).relu(),
-    "linear": lambda m, x: {"y": functional.gelu(x + m.line(m.a(x)), approximate="tanh")},
-    "branch on a type": lambda m, x: (
-        m.a(x).relu() if isinstance(x, torch.Tensor) else m.b(x).relu()
+class Case:
+    """A forward, what runs as `steps` names it, and how the summary goes on after the layers.
+
+    ReLU runs as an ELU. A sum that is fused in the summary and not in the steps was declined.
+    """
+
+    def __init__(self, body, steps, *notes, channels_last_steps=None):
+        self.body, self.steps, self.notes = body, steps, notes
+        self.channels_last_steps = channels_last_steps or steps
+
+
+NORM, ADD, ACT = " + batch norm", " + residual add", " + activation"
+CONV, LINE = "fused Conv2d", "fused Linear"
+ASKS_FOR_TYPE = "did not fuse across Net: it branches on a value's type"
+HAS_STATE = "did not fuse across Net: its forward changes its attributes"
+
+CASES = {
+    "chain": Case(
+        lambda m, x: m.c(functional.max_pool2d(functional.gelu(m.b(m.norm(m.a(x)))), 2)),
+        "conv conv+gelu conv",
+        f"{CONV}{NORM} [1]: a",
+        f"{CONV}{ACT} [1]: b",
     ),
-    "is_tensor": lambda m, x: m.a(x).relu() if torch.is_tensor(x) else m.b(x).relu(),
-    "type": lambda m, x: m.a(x).relu() if type(x) is torch.Tensor else m.b(x).relu(),
-    "branch on a value": lambda m, x: m.a(x).relu() if x.sum() > 0 else m.b(x),
-    "keeps a list": lambda m, x: (m.seen.append(x), m.a(x).relu() * len(m.seen))[1],
-    **{
-        f.__name__: f
-        for f in (in_place_on_the_input, in_place_on_an_alias, input_changes_before_the_sum)
-    },
-    **{f.__name__: f for f in (counting, counting_in_a_buffer, in_autocast)},
+    "residual first": Case(
+        lambda m, x: functional.silu(x + m.b(m.a(x).relu())),
+        "conv+elu conv+add+silu",
+        f"{CONV}{ACT} [1]: a",
+        f"{CONV}{ADD}{ACT} [1]: b",
+    ),
+    "residual last": Case(
+        lambda m, x: functional.leaky_relu(m.b(m.a(x)) + x, 0.2),
+        "conv conv+add+leaky_relu",
+        f"{CONV}{ADD}{ACT} [1]: b",
+    ),
+    "hardswish": Case(
+        lambda m, x: functional.hardswish(m.a(x)), "conv+hardswish", f"{CONV}{ACT} [1]: a"
+    ),
+    "norm after the sum": Case(
+        lambda m, x: m.norm(m.a(x) + x), "conv+add torch_norm", f"{CONV}{ADD} [1]: a"
+    ),
+    "two branches": Case(
+        lambda m, x: m.c(torch.cat([(m.a(x) + m.b(x)).relu()] * 2)),
+        "conv conv+add+elu conv",
+        f"{CONV}{ADD}{ACT} [1]: b",
+    ),
+    "branches as the result": Case(
+        lambda m, x: m.a(x) + m.b(x), "conv conv+add", f"{CONV}{ADD} [1]: b"
+    ),
+    "used twice": Case(lambda m, x: ((y := m.a(x)).relu(), m.b(y), y + y), "conv conv"),
+    "broadcast residual": Case(
+        lambda m, x: x.mean((2, 3), keepdim=True) + m.b(x), "conv", f"{CONV}{ADD} [1]: b"
+    ),
+    "broadcast result": Case(
+        lambda m, x: m.b(functional.adaptive_avg_pool2d(m.a(x), 1)) + x,
+        "conv conv",
+        f"{CONV}{ADD} [1]: b",
+    ),
+    "number as residual": Case(lambda m, x: x.size(1) + m.b(x), "conv", f"{CONV}{ADD} [1]: b"),
+    "residual made after the layer": Case(
+        lambda m, x: m.b(m.a(x)) + x.mean((2, 3), keepdim=True), "conv conv"
+    ),
+    "number made after the layer": Case(lambda m, x: m.b(m.a(x)) + x.size(1), "conv conv"),
+    "transposed residual": Case(
+        lambda m, x: x.transpose(2, 3) + m.b(m.a(x)), "conv conv", f"{CONV}{ADD} [1]: b"
+    ),
+    "linear after a channels-last residual": Case(
+        lambda m, x: x + m.line(x),
+        "linear+add",
+        f"{LINE}{ADD} [1]: line",
+        channels_last_steps="linear",
+    ),
+    "lone gelu": Case(
+        lambda m, x: m.a(functional.gelu(x * 2, approximate="tanh")),
+        "unary conv",
+        "replaced gelu",
+        channels_last_steps="conv",
+    ),
+    "pooling": Case(lambda m, x: m.b(m.pool(m.a(x))), "conv max_pool conv", "replaced max_pool2d"),
+    "pooling NaN": Case(lambda m, x: m.pool(x.log()), "", "replaced max_pool2d"),
+    "scaled sum": Case(lambda m, x: torch.add(m.a(x), x, alpha=2), "conv"),
+    "transposed convolution": Case(
+        lambda m, x: m.norm(m.up(m.a(x))).relu(),
+        "conv conv+elu",
+        f"fused ConvTranspose2d{NORM}{ACT} [1]: up",
+    ),
+    "shared layer": Case(
+        lambda m, x: m.a(m.norm(m.a(x))).relu(),
+        "conv conv+elu",
+        f"{CONV}{NORM} [1]: a",
+        f"{CONV}{ACT} [1]: a",
+    ),
+    "linear": Case(
+        lambda m, x: {"y": functional.gelu(x + m.line(m.a(x)), approximate="tanh")},
+        "conv linear+add+gelu_tanh",
+        f"{LINE}{ADD}{ACT} [1]: line",
+        channels_last_steps="conv linear",
+    ),
+    "branch on a type": Case(
+        lambda m, x: m.a(x).relu() if isinstance(x, torch.Tensor) else m.b(x).relu(),
+        "conv",
+        ASKS_FOR_TYPE,
+    ),
+    "is_tensor": Case(
+        lambda m, x: m.a(x).relu() if torch.is_tensor(x) else m.b(x).relu(), "conv", ASKS_FOR_TYPE
+    ),
+    "type": Case(
+        lambda m, x: m.a(x).relu() if type(x) is torch.Tensor else m.b(x).relu(),
+        "conv",
+        ASKS_FOR_TYPE,
+    ),
+    "branch on a value": Case(
+        lambda m, x: m.a(x).relu() if x.sum() > 0 else m.b(x),
+        "conv",
+        "did not fuse across Net: torch.fx cannot trace it",
+    ),
+    "keeps a list": Case(
+        lambda m, x: (m.seen.append(x), m.a(x).relu() * len(m.seen))[1], "conv", HAS_STATE
+    ),
+    "in place on the input": Case(in_place_on_the_input, "conv"),
+    "in place on an alias": Case(in_place_on_an_alias, "conv conv"),
+    "input changes before the sum": Case(input_changes_before_the_sum, "conv"),
+    "counting": Case(counting, "conv", HAS_STATE),
+    "counting in a buffer": Case(counting_in_a_buffer, "conv", HAS_STATE),
+    "in autocast": Case(
+        in_autocast, "", "did not fuse across Net: it turns on gradients or autocast"
+    ),
 }
 
 
 @pytest.mark.parametrize("layouts", ["plain", "input", "weights"])
-@pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
-def test_a_graph_answers_as_its_forward_does(body, layouts):
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_graph_answers_as_its_forward_does(case, layouts):
     torch.manual_seed(0)
-    model, x = trained(Net(body)), torch.randn(2, 4, 6, 6)
+    model, x, expected = trained(Net(case.body)), torch.randn(2, 4, 6, 6), case.steps
     if layouts == "weights":
         model.to(memory_format=torch.channels_last)
     elif layouts == "input":
         x = x.contiguous(memory_format=torch.channels_last)
+        expected = case.channels_last_steps
     fast = optimize(model)
     for _ in range(2):
-        compare(fast, model, x)
+        compare(fast, model, x, ours=len(expected.replace("torch_norm", "").split()))
+    assert steps(fast, x) == expected
+    lines = summary(fast).splitlines()
+    assert lines[0] == "replaced Conv2d [3]: a, b, c"
+    for line, note in zip(lines[3:], case.notes, strict=True):
+        assert line.startswith(note)
 
 
 def test_view_optional_arguments_and_a_later_eval():
@@ -121,7 +222,8 @@ def test_view_optional_arguments_and_a_later_eval():
     assert "fused Conv2d + batch norm + activation [1]: a" in summary(fast)
     compare(fast, model, torch.randn(2, 4, 6, 6), ours=2)
     compare(fast, model, torch.randn(2, 4, 6, 6), torch.ones(1), ours=2)
-    assert all(snapshot.holds() for snapshot in fast.forward._snapshots)
+    assert steps(fast, torch.randn(2, 4, 6, 6)) == "conv+elu conv"
+    assert steps(fast, torch.randn(2, 4, 6, 6), torch.ones(1)) == "conv torch_norm conv"
 
 
 OUTSIDE = []
@@ -132,6 +234,7 @@ OUTSIDE = []
     [
         (lambda m, x: m.a(x).relu() * random.random(), "differs from call to call"),
         (lambda m, x: m.a(x).relu() + torch.rand(1), "makes tensors of its own"),
+        (lambda m, x: (print("called"), m.a(x).relu())[1], "it prints"),
         (lambda m, x: (OUTSIDE.append(x), m.a(x).relu())[1], "stores values outside"),
     ],
 )

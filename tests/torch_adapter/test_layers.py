@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, parametrize
 import primitive_cache as pc
 from primitive_cache.torch import optimize, repack, summary
 from support.cases import Draw, convolution
-from support.torches import assert_same, compare, lookups, trained
+from support.torches import assert_same, compare, lookups, steps, trained
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning", "ignore::UserWarning", "ignore::DeprecationWarning"
@@ -50,7 +50,9 @@ def pair(request):
     model = trained(
         nn.Sequential(nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(6, 5))
     )
-    return optimize(model, fuse=request.param), model, torch.randn(2, 4, 8)
+    fast = optimize(model, fuse=request.param)
+    assert ("fused Conv1d + batch norm + activation" in summary(fast)) == request.param
+    return fast, model, torch.randn(2, 4, 8)
 
 
 def test_the_original_is_left_alone(pair):
@@ -62,14 +64,15 @@ def test_the_original_is_left_alone(pair):
 
 
 CHANGES = {
-    "in place": lambda m: m[0].weight.mul_(2),
-    "bias": lambda m: m[3].bias.add_(1),
-    "statistics": lambda m: m[1].running_var.add_(1),
+    "in place": lambda m: m[0].weight[1:].mul_(2),
+    "bias": lambda m: m[3].bias[1:].add_(1),
+    "statistics": lambda m: m[1].running_var[1:].add_(1),
     "training step": lambda m: (m.train()(torch.arange(64.0).view(2, 4, 8)), m.eval()),
     "state dict": lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
     "assigned state": lambda m: m.load_state_dict(
         {k: v * 2 for k, v in m.state_dict().items()}, assign=True
     ),
+    "swapped": lambda m: torch.utils.swap_tensors(m[3].weight, nn.Parameter(torch.ones(5, 6))),
     "new data": lambda m: setattr(m[3].weight, "data", torch.ones(5, 6)),
     "expanded data": lambda m: setattr(m[3].weight, "data", torch.arange(6.0).expand(5, 6)),
     "misaligned data": lambda m: setattr(
@@ -88,29 +91,30 @@ CHANGES = {
     "train": lambda m: m.train(),
     "parametrized": lambda m: parametrize.register_parametrization(m[0], "weight", nn.Tanh()),
     "shared memory": lambda m: m.share_memory(),
-    "through data": lambda m: (m[0].weight.data.mul_(2), m[1].weight.data.add_(1), repack(m)),
+    "all through data": lambda m: m[0].weight.data.mul_(2),
+    "part through data": lambda m: (m[0].weight.data[1:].mul_(2), repack(m)),
 }
+#: These leave the convolution to PyTorch.
+DISABLING = "hook", "parametrized"
 
 
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_change_after_the_first_call_takes_effect(pair, change):
     fast, model, x = pair
     compare(fast, model, x, ours=2)
     with torch.no_grad():
-        change(fast), change(model)
-    compare(fast, model, x)
+        CHANGES[change](fast), CHANGES[change](model)
+    compare(fast, model, x, ours=1 if change in DISABLING else 2)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_fast_and_has_weights_of_its_own(pair, clone):
     fast, model, x = pair
-    compare(fast, model, x)
+    compare(fast, model, x, ours=2)
     twin = clone(fast)
     nn.init.zeros_(fast[0].weight)
     compare(twin, model, x, ours=2)
-    assert "forward" not in vars(twin) or all(
-        snapshot.holds() for snapshot in twin.forward._snapshots
-    )
+    assert steps(twin, x) == steps(fast, x)
 
 
 def test_gradients_autocast_and_other_dtypes_go_to_pytorch(pair):
@@ -123,7 +127,7 @@ def test_gradients_autocast_and_other_dtypes_go_to_pytorch(pair):
         compare(fast, model, x, ours=0)
     compare(torch.vmap(fast), torch.vmap(model), x[None], ours=0)
     with torch.no_grad():
-        compare(torch.jit.trace(fast, x), model, x + 1)
+        compare(torch.jit.trace(fast, x), model, x + 1, ours=0)
     compare(fast.double(), model.double(), x.double(), ours=0)
 
 
@@ -146,7 +150,7 @@ def test_the_thread_count_is_pytorchs(pair, cache):
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            compare(*pair)
+            compare(*pair, ours=2)
     finally:
         torch.set_num_threads(threads)
     assert [key[2] for key in cache._slots] == [1, 1, 3, 3]
@@ -191,7 +195,7 @@ def test_what_is_left_is_reported_with_its_reason():
 def test_packed_weights_are_counted_and_freed():
     gc.collect()
     before, model = pc.memory().weights.current, nn.Linear(256, 256)
-    compare(fast := optimize(model), model, torch.randn(3, 256))
+    compare(fast := optimize(model), model, torch.randn(3, 256), ours=1)
     assert pc.memory().weights.current - before == model.weight.nbytes
     del fast
     gc.collect()
