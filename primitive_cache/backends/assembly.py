@@ -54,22 +54,24 @@ class Assembly(ABC):
         self.copy(tensor, dense)
         return dense
 
-    def target(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+    def target(self, tensor: Tensor, order: Sequence[int] | None = None, dtype: str = "") -> Tensor:
         """Return a dense tensor to write to, whose contents reach `tensor` at the end."""
-        if tensor.is_dense(order):
+        if tensor.is_dense(order) and dtype in ("", tensor.dtype):
             return tensor.like(tensor.shape, order)
-        dense = self.temporary(tensor, order)
+        dense = self.temporary(tensor._replace(dtype=dtype or tensor.dtype), order)
         self._pending.append((dense, tensor))
         return dense
 
-    def rows(self, src: Tensor, dst: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
+    def rows(
+        self, src: Tensor, dst: Tensor, axes: Iterable[int], dtype: str = ""
+    ) -> tuple[Tensor, Tensor]:
         """Return both as dense matrices whose rows run along `axes`: only that is fast."""
         axes = list(axes)
         order = [axis for axis in dst.order if axis not in axes] + axes
         count = src.size // prod(src.shape[axis] for axis in axes)
         return (
-            self.source(src, order).like((count, src.size // count)),
-            self.target(dst, order).like((count, dst.size // count)),
+            self.source(src, order, dtype).like((count, src.size // count)),
+            self.target(dst, order, dtype).like((count, dst.size // count)),
         )
 
     def factors(self, src: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,6 +82,10 @@ class Assembly(ABC):
         # A product over no elements would leave the result unwritten, so multiply zeros instead.
         zero = self.constant(0, src.dtype)
         return self.source(zero.broadcast((rows, 1))), self.source(zero.broadcast((outputs, 1)))
+
+    def zero(self, tensor: Tensor) -> None:
+        if tensor.size:
+            self.copy(self.constant(0, tensor.dtype).broadcast(tensor.shape), tensor)
 
     def deliver(self) -> None:
         """Add the copies that `target` promised."""

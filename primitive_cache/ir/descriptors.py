@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from primitive_cache.ir.activations import Activation
-from primitive_cache.ir.taps import Tap
+from primitive_cache.ir.taps import Tap, keeps
 from primitive_cache.ir.tensors import Tensor
-from primitive_cache.ir.windows import Window
+from primitive_cache.ir.windows import Window, shrinking_first
 
 
 class Epilogue(NamedTuple):
@@ -130,11 +130,23 @@ class BatchNorm(Descriptor):
 
 @dataclass(frozen=True)
 class Pooling(Descriptor):
-    """`kind` is "max", "avg" (padding counts as zeros) or "avg_inside" (it does not count)."""
+    """`kind` is "max", "avg" (padding counts as zeros) or "avg_inside" (it does not count).
+
+    Padding after the input counts only as far as that before it reaches, as under PyTorch's
+    `ceil_mode`. A `divisor` replaces the count of an "avg".
+    """
 
     kind: str
     src: Tensor
     window: Window
+    divisor: int | None = None
+
+
+@dataclass(frozen=True)
+class AdaptivePooling(Descriptor):
+    """Average over the `windows.boxes` that take each spatial axis of `src` to that of `dst`."""
+
+    src: Tensor
 
 
 @dataclass(frozen=True)
@@ -151,6 +163,12 @@ class Blend(Descriptor):
 
     src: Tensor
     taps: tuple[tuple[Tap, ...], ...]
+
+    @property
+    def passes(self) -> list[tuple[int, tuple[Tap, ...]]]:
+        """The axes that change, with their taps, in the order of `shrinking_first`."""
+        along = ((axis, self.taps[axis - 2]) for axis in shrinking_first(self.src, self.dst))
+        return [(axis, taps) for axis, taps in along if not keeps(taps, self.src.shape[axis])]
 
 
 @dataclass(frozen=True)

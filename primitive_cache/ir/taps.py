@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,8 @@ class Tap(NamedTuple):
 Taps = tuple[Tap, ...]
 
 
-def _positions(count: int) -> range:
+def positions(count: int) -> range:
+    """Return `range(count)`, if that is within the limit."""
     if count > MOST:
         raise ValueError(
             f"an output size of {count:,} is above the limit of {MOST:,} for this mode"
@@ -32,31 +32,16 @@ def _positions(count: int) -> range:
     return range(count)
 
 
-def boxes(count: int, box: Callable[[int], tuple[int, int, int]]) -> Taps:
-    """Return averages over `box(index)`, which gives a start, a stop and a divisor."""
-    shared = functools.cache(lambda length, divisor: (1 / divisor,) * length)
-    ranges = map(box, _positions(count))
-    return tuple(Tap(start, shared(stop - start, divisor)) for start, stop, divisor in ranges)
-
-
-def adaptive(size: int, count: int) -> Taps:
-    def box(index: int) -> tuple[int, int, int]:
-        start, stop = index * size // count, -(-(index + 1) * size // count)
-        return start, stop, stop - start
-
-    return boxes(count, box)
-
-
 def nearest(size: int, count: int, step: float, offset: float) -> Taps:
     # PyTorch rounds in float32, and near a tie that picks the pixel.
     scale = np.float32(step)
-    places = (int(np.float32(index + offset) * scale) for index in _positions(count))
+    places = (int(np.float32(index + offset) * scale) for index in positions(count))
     return tuple(Tap(min(place, size - 1), (1.0,)) for place in places)
 
 
 def interpolated(size: int, count: int, step: float, corners: bool, cubic: bool) -> Taps:
     taps = []
-    for index in _positions(count):
+    for index in positions(count):
         place = index * (size - 1) / max(count - 1, 1) if corners else (index + 0.5) * step - 0.5
         floor = math.floor(place)
         if cubic:

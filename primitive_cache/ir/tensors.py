@@ -68,6 +68,10 @@ class Tensor(NamedTuple):
         by_stride = iter(sorted(long, key=lambda axis: -self.strides[axis]))
         return tuple(next(by_stride) if n > 1 else axis for axis, n in enumerate(self.shape))
 
+    def order_from(self, axis: int) -> Dims:
+        """Return `order`, but with `axis` outermost."""
+        return (axis, *(other for other in self.order if other != axis))
+
     @property
     def is_regular(self) -> bool:
         """Whether every element has an address of its own, and strides run forward."""
@@ -120,6 +124,12 @@ class Tensor(NamedTuple):
     def narrow(self, axis: int, start: int, length: int) -> Tensor:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return self._replace(shape=shape, offset=self.offset + start * self.strides[axis])
+
+    def step(self, axis: int, step: int) -> Tensor:
+        """Keep every `step`-th position along `axis`."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = -(-shape[axis] // step), strides[axis] * step
+        return self.view(shape, strides)
 
     def broadcast(self, shape: Dims) -> Tensor:
         padded = self.insert(0, len(shape) - self.ndim)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from primitive_cache.ir.tensors import Dims
+from primitive_cache.ir.tensors import Dims, Tensor
 
 
 class Window(NamedTuple):
@@ -26,6 +26,14 @@ def padded(window: Window, sizes: Dims) -> Dims:
     return tuple(map(sum, zip(sizes, window.before, window.after, strict=True)))
 
 
+def along(window: Window, axis: int) -> Window:
+    """Return a window that slides on one of the spatial axes, and leaves the others as they are."""
+    fields = zip(window, (1, 1, 1, 0, 0), strict=True)
+    return Window(
+        *(tuple(v if at == axis else idle for at, v in enumerate(f)) for f, idle in fields)
+    )
+
+
 def tighten(window: Window, sizes: Dims, counts: Dims) -> Window:
     """Return a window that makes exactly `counts` steps, with no needlessly large number in it.
 
@@ -41,3 +49,13 @@ def tighten(window: Window, sizes: Dims, counts: Dims) -> Window:
         if count == 1 and needed < 0:  # The one step leaves input over, and a second must not fit.
             stride = (*stride[:axis], 1 - needed, *stride[axis + 1 :])
     return Window(window.kernel, stride, dilation, window.before, tuple(after))
+
+
+def boxes(size: int, count: int) -> list[range]:
+    """Return the inputs that each of `count` outputs averages in an adaptive pooling."""
+    return [range(at * size // count, -(-(at + 1) * size // count)) for at in range(count)]
+
+
+def shrinking_first(src: Tensor, dst: Tensor) -> list[int]:
+    """Order the spatial axes so that, resized one by one, no step is larger than both ends."""
+    return sorted(range(2, src.ndim), key=lambda axis: dst.shape[axis] / src.shape[axis])

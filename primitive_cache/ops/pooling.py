@@ -11,12 +11,14 @@ from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.rules import Output, rule
 from primitive_cache.ir import taps
-from primitive_cache.ir.descriptors import Blend, Descriptor, Pooling
+from primitive_cache.ir.descriptors import AdaptivePooling, Descriptor, Fill, Pooling, Reduce
 from primitive_cache.ir.tensors import Dims, Tensor
 from primitive_cache.ir.windows import Window, padded, reaches, tighten
 from primitive_cache.ops.convolution import Ints
 
 Sizes = int | Sequence[int | None]
+
+_LARGE_WINDOW = 1024
 
 
 def resized(output: Output, input: Tensor, sizes: Dims) -> Tensor:
@@ -71,33 +73,35 @@ def _avg_pool(output: Output, input: Tensor, spatial: int, *options: Any) -> Des
     window, counts = _slide(output, src, kernel, stride, padding, 1, ceil_mode)
     dst = resized(output, input, counts)
     counts_padding = checks.flag("count_include_pad", count_include_pad) and any(window.before)
-    if divisor is not None and not checks.integer("divisor_override", divisor):
+    if divisor is None:
+        return _average(dst, "avg" if counts_padding else "avg_inside", src, window)
+    if not checks.integer("divisor_override", divisor):
         raise ValueError("divisor_override must not be 0")
-    overhangs = any(a > b for a, b in zip(window.after, window.before, strict=True))
-    if divisor is None and not (counts_padding and overhangs):
-        return Pooling(dst, "avg" if counts_padding else "avg_inside", src, window)
+    return Pooling(dst, "avg", src, window, int(divisor))
 
-    def along(axis: int) -> taps.Taps:
-        size, pad = src.shape[axis + 2], window.before[axis]
 
-        def box(index: int) -> tuple[int, int, int]:
-            start = index * window.stride[axis] - pad
-            stop = min(start + window.kernel[axis], size + pad)
-            share = stop - start if divisor is None else 1 if axis else divisor
-            return max(start, 0), min(stop, size), share
-
-        return taps.boxes(counts[axis], box)
-
-    return Blend(dst, src, tuple(map(along, range(spatial))))
+def _average(dst: Tensor, kind: str, src: Tensor, window: Window) -> Descriptor:
+    """Large windows that tile the input are a mean, which backends spread over more threads."""
+    counts = dst.shape[2:]
+    axes = zip(src.shape[2:], counts, window.kernel, window.stride, window.before, strict=True)
+    are_tiles = all(n == c * k and (s == k or c == 1) and not b for n, c, k, s, b in axes)
+    if not are_tiles or prod(window.kernel) <= _LARGE_WINDOW:
+        return Pooling(dst, kind, src, window)
+    for axis, count in reversed(list(enumerate(counts, start=2))):
+        src, dst = src.split(axis, count), dst.split(axis, count)
+    return Reduce(dst, "mean", src)
 
 
 def adaptive(output: Output, input: Tensor, src: Tensor, counts: Dims) -> Descriptor:
     dst, sizes = resized(output, input, counts), src.shape[2:]
-    if 0 in counts or not any(size % count for size, count in zip(sizes, counts, strict=True)):
-        kernel = tuple(size // max(count, 1) for size, count in zip(sizes, counts, strict=True))
-        ones, zeros = (1,) * len(sizes), (0,) * len(sizes)
-        return Pooling(dst, "avg_inside", src, Window(kernel, kernel, ones, zeros, zeros))
-    return Blend(dst, src, tuple(map(taps.adaptive, sizes, counts)))
+    if not dst.size:
+        return Fill(dst, 0.0)
+    if any(size % count for size, count in zip(sizes, counts, strict=True)):
+        taps.positions(max(n for n, size in zip(counts, sizes, strict=True) if n != size))
+        return AdaptivePooling(dst, src)
+    kernel = tuple(size // count for size, count in zip(sizes, counts, strict=True))
+    ones, zeros = (1,) * len(sizes), (0,) * len(sizes)
+    return _average(dst, "avg_inside", src, Window(kernel, kernel, ones, zeros, zeros))
 
 
 @rule("adaptive_avg_pool", "input")

@@ -1,29 +1,14 @@
 """Every operator on random shapes, options and layouts, on every backend."""
 
-import warnings
-
 import numpy as np
 import pytest
 
 import primitive_cache as pc
 from support import fake_cupy, reference
-from support.cases import CASES, Draw, convolution
+from support.cases import CASES, Draw, by_numpy, by_torch, convolution
 from support.devices import LAYOUTS, each_array
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
-
-
-def by_torch(name, args, options):
-    torch = pytest.importorskip("torch")
-    function = getattr(torch.nn.functional, name, None) or getattr(
-        torch, {"max": "amax"}.get(name, name)
-    )
-    return function(*each_array(torch.tensor, args), **options).numpy()
-
-
-def by_numpy(name, args, options):
-    with warnings.catch_warnings(action="ignore"):
-        return getattr(reference, name)(*args, **options)
 
 
 @pytest.fixture

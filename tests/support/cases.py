@@ -1,6 +1,12 @@
 """Random calls of every operator. A case is `(args, kwargs)`, with float64 arrays."""
 
+import warnings
+
 import numpy as np
+import pytest
+
+from support import reference
+from support.devices import each_array
 
 #: name: (case maker, operator, whether PyTorch is the only reference)
 CASES = {}
@@ -189,3 +195,16 @@ def _cat(d, name):
 def _reshape(d, name):
     shape = d.shape()
     return (d.array(*shape), d.pick((-1,), shape[::-1], (shape[0], -1), (-1, 1, shape[-1]))), {}
+
+
+def by_torch(name, args, options):
+    torch = pytest.importorskip("torch")
+    function = getattr(torch.nn.functional, name, None) or getattr(
+        torch, {"max": "amax"}.get(name, name)
+    )
+    return function(*each_array(torch.tensor, args), **options).numpy()
+
+
+def by_numpy(name, args, options):
+    with warnings.catch_warnings(action="ignore"):
+        return getattr(reference, name)(*args, **options)

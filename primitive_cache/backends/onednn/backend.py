@@ -14,8 +14,8 @@ from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import Alg, Prop
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
-from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.program import Program
+from primitive_cache.backends.protocol import Plan
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.descriptors import Descriptor
 from primitive_cache.ir.key import CPU
@@ -45,11 +45,11 @@ class OneDnn:
     def place(self) -> int:
         return library.load().team_size()
 
-    def create(self, descriptor: Descriptor, result: Tensor) -> OneDnnPlan:
+    def create(self, descriptor: Descriptor, result: Tensor) -> Plan:
         program = Program(library.load())
         with forking.native_code():
             lowering.lower(program, descriptor)
-            return program.finish(result)
+            return program.wrap(program.finish(result))
 
     def is_addressable(self, array: Any) -> bool:
         return bool(array.flags.aligned and array.dtype.isnative)

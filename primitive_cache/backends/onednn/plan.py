@@ -20,7 +20,7 @@ from primitive_cache.backends.onednn.binding.library import Handle, Library, che
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.protocol import Packing
 from primitive_cache.ir.dtypes import numpy_dtype
-from primitive_cache.ir.tensors import Tensor
+from primitive_cache.ir.tensors import CONSTANTS, Tensor
 
 _ALIGNED_FROM = 16 << 10  # A smaller output gains less from alignment than aligning it costs.
 _SCRATCH_KEPT = 16 << 20  # A thread keeps at most this much between calls.
@@ -42,6 +42,12 @@ def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:
     return block[start : start + nbytes]
 
 
+#: The slot of one more array, which the caller of a plan puts after the call's own.
+EXTRA = CONSTANTS - 1
+#: For each run of a step, the bytes by which its leading arguments are shifted.
+Sweep = Sequence[tuple[int, ...]]
+
+
 class Buffer(NamedTuple):
     """Data in some layout, `offset` bytes into a slot."""
 
@@ -51,14 +57,11 @@ class Buffer(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One primitive and its arguments.
-
-    With a `sweep`, it runs once per row, and each row shifts the leading arguments by its bytes.
-    """
+    """One primitive and its arguments. With a `sweep`, it runs several times."""
 
     primitive: Handle
     arguments: dict[int, Buffer]
-    sweep: Sequence[tuple[int, ...]] | None = None
+    sweep: Sweep | None = None
 
 
 class _Argument(Structure):
@@ -68,9 +71,11 @@ class _Argument(Structure):
 class _Frame:
     """A plan's memory objects. One call uses a frame at a time, since each holds a pointer."""
 
-    __slots__ = ("bindings", "calls")
+    __slots__ = ("addresses", "bindings", "calls")
 
     def __init__(self, lib: Library, steps: Sequence[Step]) -> None:
+        #: What each slot's memory objects point to.
+        self.addresses: Sequence[int] | None = None
         self.bindings: list[tuple[c_void_p, int, int, Handle]] = []
         self.calls: list[tuple[c_void_p, int, Any, Any]] = []
         for step in steps:
@@ -179,8 +184,10 @@ class OneDnnPlan:
             space = _Workspace(self._lib, self._scratch_bytes)
         addresses = (*inputs, self._constants_at, space.address, output)
         bind, execute, stream = self._bind, self._execute, space.stream
+        bound, frame.addresses = frame.addresses, addresses  # An exception drops the frame.
         for memory, slot, offset, _ in frame.bindings:
-            bind(memory, addresses[slot] + offset)
+            if bound is None or bound[slot] != addresses[slot]:
+                bind(memory, addresses[slot] + offset)
         for primitive, count, arguments, sweep in frame.calls:
             if sweep is None:
                 if status := execute(primitive, stream, count, arguments):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,7 +14,15 @@ from primitive_cache.backends.onednn.binding.constants import Arg
 from primitive_cache.backends.onednn.binding.library import Handle, Library
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc, data_type_of
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
-from primitive_cache.backends.onednn.plan import Buffer, OneDnnPlan, Step, address, aligned_bytes
+from primitive_cache.backends.onednn.plan import (
+    Buffer,
+    OneDnnPlan,
+    Step,
+    Sweep,
+    address,
+    aligned_bytes,
+)
+from primitive_cache.backends.protocol import Plan
 from primitive_cache.ir.tensors import OUTPUT, SCRATCH, Tensor, coalesce
 
 
@@ -25,10 +33,12 @@ class Program(Assembly):
         super().__init__()
         self.lib = lib
         self._steps: list[tuple[Step, MemoryDesc]] = []
-        self._choices: list[PrimitiveDesc] = []
+        self._descs: list[PrimitiveDesc] = []
         self._layouts: dict[object, MemoryDesc] = {}
         self._reorders: dict[object, tuple[PrimitiveDesc, Handle]] = {}
         self._packing: _Packing | None = None
+        #: What makes the backend's plan out of the finished one. See `checked`.
+        self.wrap: Callable[[OneDnnPlan], Plan] = lambda plan: plan
 
     def layout(self, tensor: Tensor | None) -> MemoryDesc | None:
         return None if tensor is None else self._strided(tensor)
@@ -41,22 +51,21 @@ class Program(Assembly):
     def any_layout(self, tensor: Tensor) -> MemoryDesc:
         return MemoryDesc.tagged(self.lib, tensor.shape, data_type_of(tensor.dtype))
 
-    def copy(self, src: Tensor, dst: Tensor) -> None:
+    def copy(self, src: Tensor, dst: Tensor, sweep: Sweep | None = None) -> None:
         dst, src = coalesce(dst, src)
         form = src[:3], dst[:3]
         if form not in self._reorders:
-            choice = PrimitiveDesc(self.lib, "reorder", self.layout(src), self.layout(dst))
-            self._reorders[form] = choice, self._compile(choice)
-        self._append(
-            *self._reorders[form], {Arg.SRC: self._buffer(src), Arg.DST: self._buffer(dst)}
-        )
+            desc = PrimitiveDesc(self.lib, "reorder", self.layout(src), self.layout(dst))
+            self._reorders[form] = desc, self._compile(desc)
+        arguments: dict[int, Buffer] = {Arg.SRC: self._buffer(src), Arg.DST: self._buffer(dst)}
+        self._append(*self._reorders[form], arguments, sweep)
 
     def add(
         self,
-        choice: PrimitiveDesc,
+        desc: PrimitiveDesc,
         inputs: Mapping[Any, Tensor | Buffer | None],
         outputs: Mapping[int, Tensor | Buffer],
-        sweep: Sequence[tuple[int, ...]] | None = None,
+        sweep: Sweep | None = None,
     ) -> None:
         """Add a primitive, with a reorder for each argument that it wants in another layout."""
         arguments: dict[int, Buffer] = {}
@@ -65,20 +74,20 @@ class Program(Assembly):
             if given is None:
                 continue
             arguments[number] = buffer = self._buffer(given)
-            wanted = choice.memory_desc(number)
+            wanted = desc.memory_desc(number)
             if wanted.nbytes and not wanted.equals(buffer.layout):
                 arguments[number] = staged = Buffer(wanted, SCRATCH, self.reserve(wanted.nbytes))
                 if number in outputs:
                     afterwards.append((staged, buffer))
                 else:
                     self.reorder(buffer, staged)
-        self._append(choice, self._compile(choice), arguments, sweep)
+        self._append(desc, self._compile(desc), arguments, sweep)
         for staged, buffer in afterwards:
             self.reorder(staged, buffer)
 
     def reorder(self, src: Buffer, dst: Buffer) -> None:
-        choice = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
-        self._append(choice, self._compile(choice), {Arg.SRC: src, Arg.DST: dst})
+        desc = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
+        self._append(desc, self._compile(desc), {Arg.SRC: src, Arg.DST: dst})
 
     def packed(self, weight: Tensor, layout: MemoryDesc) -> Buffer:
         """Ask the layer that owns `weight` to supply it in `layout`."""
@@ -100,8 +109,8 @@ class Program(Assembly):
             scratch_bytes=self.scratch_bytes,
             constants=bytes(self.constants),
             packing=self._packing,
-            implementation=" ".join(f"{c.kind},{c.implementation}" for c in self._choices),
-            nbytes=footprint.of_plan(self._choices, len(self._steps), sweeps) + len(self.constants),
+            implementation=" ".join(f"{c.kind},{c.implementation}" for c in self._descs),
+            nbytes=footprint.of_plan(self._descs, len(self._steps), sweeps) + len(self.constants),
         )
 
     def _buffer(self, given: Tensor | Buffer) -> Buffer:
@@ -109,18 +118,18 @@ class Program(Assembly):
             return given
         return Buffer(self._strided(given), given.slot, given.offset * given.itemsize)
 
-    def _compile(self, choice: PrimitiveDesc) -> Handle:
-        self._choices.append(choice)
-        return choice.create_primitive()
+    def _compile(self, desc: PrimitiveDesc) -> Handle:
+        self._descs.append(desc)
+        return desc.create_primitive()
 
     def _append(
         self,
-        choice: PrimitiveDesc,
+        desc: PrimitiveDesc,
         primitive: Handle,
         arguments: dict[int, Buffer],
-        sweep: Sequence[tuple[int, ...]] | None = None,
+        sweep: Sweep | None = None,
     ) -> None:
-        self._steps.append((Step(primitive, arguments, sweep), choice.memory_desc(Arg.SCRATCHPAD)))
+        self._steps.append((Step(primitive, arguments, sweep), desc.memory_desc(Arg.SCRATCHPAD)))
 
 
 class _Packed:

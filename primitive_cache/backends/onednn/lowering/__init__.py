@@ -11,7 +11,9 @@ from primitive_cache.backends.onednn.lowering import (
     matmul,
     normalization,
     pointwise,
-    spatial,
+    pooling,
+    reduction,
+    resampling,
 )
 from primitive_cache.backends.onednn.program import Program
 from primitive_cache.ir import descriptors
@@ -28,10 +30,11 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     descriptors.Softmax: normalization.softmax,
     descriptors.LayerNorm: normalization.layer_norm,
     descriptors.BatchNorm: normalization.batch_norm,
-    descriptors.Reduce: normalization.reduce,
-    descriptors.Pooling: spatial.pooling,
-    descriptors.Resample: spatial.resample,
-    descriptors.Blend: spatial.blend,
+    descriptors.Reduce: reduction.reduce,
+    descriptors.Pooling: pooling.pooling,
+    descriptors.AdaptivePooling: pooling.adaptive,
+    descriptors.Resample: resampling.resample,
+    descriptors.Blend: resampling.blend,
 }
 
 

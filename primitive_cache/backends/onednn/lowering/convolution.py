@@ -50,7 +50,7 @@ def convolution(p: Program, d: Convolution) -> None:
 
     def chooser(layout: Callable[[Tensor], MemoryDesc | None]) -> Chooser:
         def choose() -> PrimitiveDesc:
-            choice = PrimitiveDesc(
+            desc = PrimitiveDesc(
                 p.lib,
                 "convolution_forward",
                 Prop.forward_inference,
@@ -59,7 +59,7 @@ def convolution(p: Program, d: Convolution) -> None:
                 *geometry(d.window),
                 post_ops=post_ops(p, d.epilogue, residual),
             )
-            return quirks.for_convolution(choice, d.weight, d.window, is_blocked=layout is free)
+            return quirks.for_convolution(desc, d.weight, d.window, is_blocked=layout is free)
 
         return choose
 
@@ -71,14 +71,14 @@ def convolution(p: Program, d: Convolution) -> None:
         layouts = [plain, free, last]
     else:
         layouts = [free, last, plain]
-    choice = best(map(chooser, layouts))
+    desc = best(map(chooser, layouts))
     inputs = {
         Arg.SRC: d.src,
-        Arg.WEIGHTS: p.packed(weight, choice.memory_desc(Arg.WEIGHTS)) if d.packed else weight,
+        Arg.WEIGHTS: p.packed(weight, desc.memory_desc(Arg.WEIGHTS)) if d.packed else weight,
         Arg.BIAS: bias,
         post_op_operand(0): residual,
     }
-    p.add(choice, inputs, {Arg.DST: d.dst})
+    p.add(desc, inputs, {Arg.DST: d.dst})
     return None
 
 
@@ -94,7 +94,7 @@ def _transposed(p: Program, d: Convolution) -> None:
         if dst.shape[axis] >= end + step:  # oneDNN refuses an output with room for a further step.
             reached = reached.narrow(axis, 0, max(end, 0))
     if reached != dst:
-        p.copy(p.constant(0, dst.dtype).broadcast(dst.shape), dst)
+        p.zero(dst)
 
     def chooser(layout: Callable[[Tensor], MemoryDesc | None]) -> Chooser:
         args = layout(reached), p.any_layout(weight), layout(d.src), *geometry(d.window), None
@@ -104,9 +104,9 @@ def _transposed(p: Program, d: Convolution) -> None:
         )
 
     if reached.size:
-        choice = best(map(chooser, _layouts(p, dst.ndim)))
-        packed = p.packed(weight, choice.memory_desc(Arg.WEIGHTS)) if d.packed else weight
-        p.add(choice, {Arg.DIFF_DST: d.src, Arg.WEIGHTS: packed}, {Arg.DIFF_SRC: reached})
+        desc = best(map(chooser, _layouts(p, dst.ndim)))
+        packed = p.packed(weight, desc.memory_desc(Arg.WEIGHTS)) if d.packed else weight
+        p.add(desc, {Arg.DIFF_DST: d.src, Arg.WEIGHTS: packed}, {Arg.DIFF_SRC: reached})
     bias, residual, activation = d.epilogue
     addends = [t for t in (bias and bias.insert(1, dst.ndim - 2), residual) if t is not None]
     if activation is not None and not addends:
@@ -132,5 +132,5 @@ def weight_gradient(p: Program, d: WeightGradient) -> None:
             PrimitiveDesc(p.lib, *kind, *args, None), d.dst, d.window
         )
 
-    choice = best(map(chooser, _layouts(p, d.src.ndim)))
-    p.add(choice, {Arg.SRC: d.src, Arg.DIFF_DST: d.grad_output}, {Arg.DIFF_WEIGHTS: weight})
+    desc = best(map(chooser, _layouts(p, d.src.ndim)))
+    p.add(desc, {Arg.SRC: d.src, Arg.DIFF_DST: d.grad_output}, {Arg.DIFF_WEIGHTS: weight})

@@ -51,20 +51,20 @@ def linear(p: Program, d: Linear) -> None:
     fused = post_ops(p, d.epilogue, residual)
     if d.packed and inputs:
         usual = _usual_layout(p.lib, weight.shape, weight.dtype)
-        choice = best([lambda: inner_product(usual), lambda: inner_product(p.any_layout(weight))])
-        operands = {Arg.WEIGHTS: p.packed(weight, choice.memory_desc(Arg.WEIGHTS)), Arg.BIAS: bias}
-        p.add(choice, {Arg.SRC: src, **operands, post_op_operand(0): residual}, {Arg.DST: dst})
+        desc = best([lambda: inner_product(usual), lambda: inner_product(p.any_layout(weight))])
+        operands = {Arg.WEIGHTS: p.packed(weight, desc.memory_desc(Arg.WEIGHTS)), Arg.BIAS: bias}
+        p.add(desc, {Arg.SRC: src, **operands, post_op_operand(0): residual}, {Arg.DST: dst})
         return
     if rows <= _FEW_ROWS and weight.is_dense():
         weight = p.source(weight)
-        choice = inner_product(p.layout(weight))
+        desc = inner_product(p.layout(weight))
     else:
         weight, bias = _matrix(p, weight.swap(0, 1), False), bias and bias.like((1, outputs))
-        choice = PrimitiveDesc(
+        desc = PrimitiveDesc(
             p.lib, "matmul", *map(p.layout, (src, weight, bias, dst)), post_ops=fused
         )
     arguments = {Arg.SRC: src, Arg.WEIGHTS: weight, Arg.BIAS: bias, post_op_operand(0): residual}
-    p.add(choice, arguments, {Arg.DST: dst})
+    p.add(desc, arguments, {Arg.DST: dst})
 
 
 def _matrix(p: Program, tensor: Tensor, may_have_gaps: bool) -> Tensor:
@@ -88,10 +88,8 @@ def matmul(p: Program, d: Matmul) -> None:
     left, right = _matrix(p, left, direct), _matrix(p, right, direct)
     if not (direct and 1 not in dst.shape and dst.strides[-1] == 1):
         dst = p.target(dst)
-    choice = PrimitiveDesc(p.lib, "matmul", p.layout(left), p.layout(right), None, p.layout(dst))
-    if choice.is_reference:
+    desc = PrimitiveDesc(p.lib, "matmul", p.layout(left), p.layout(right), None, p.layout(dst))
+    if desc.is_reference:
         left, right, dst = p.source(left), p.source(right), p.target(dst)
-        choice = PrimitiveDesc(
-            p.lib, "matmul", p.layout(left), p.layout(right), None, p.layout(dst)
-        )
-    p.add(choice, {Arg.SRC: left, Arg.WEIGHTS: right}, {Arg.DST: dst})
+        desc = PrimitiveDesc(p.lib, "matmul", p.layout(left), p.layout(right), None, p.layout(dst))
+    p.add(desc, {Arg.SRC: left, Arg.WEIGHTS: right}, {Arg.DST: dst})

@@ -1,14 +1,25 @@
-"""Operators that gather statistics along axes: softmax, normalization and reductions."""
+"""Softmax, and layer and batch normalization."""
 
 from __future__ import annotations
 
-from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Norm, Prop
-from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
-from primitive_cache.backends.onednn.program import Program
-from primitive_cache.ir.descriptors import BatchNorm, LayerNorm, Reduce, Softmax
-from primitive_cache.ir.tensors import Tensor, channels_last
+import functools
+from math import prod
 
-_REDUCTIONS = {"sum": Alg.reduction_sum, "mean": Alg.reduction_mean, "max": Alg.reduction_max}
+from primitive_cache import forking
+from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Norm, Prop
+from primitive_cache.backends.onednn.binding.library import Library
+from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
+from primitive_cache.backends.onednn.checked import Centering, NanRows
+from primitive_cache.backends.onednn.lowering.pointwise import apply, combine
+from primitive_cache.backends.onednn.lowering.reduction import add_up
+from primitive_cache.backends.onednn.plan import EXTRA, OneDnnPlan
+from primitive_cache.backends.onednn.program import Program
+from primitive_cache.ir.descriptors import BatchNorm, LayerNorm, Softmax
+from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
+
+# Up to here oneDNN's own sums along a row are accurate. Its layer normalization also generates
+# code in proportion to the row's length.
+_LONGEST_ROW = 16384
 
 
 def _vector(p: Program, tensor: Tensor | None) -> Tensor | None:
@@ -20,19 +31,71 @@ def _affine_flags(d: LayerNorm | BatchNorm) -> int:
 
 
 def softmax(p: Program, d: Softmax) -> None:
-    src, dst = p.rows(d.src, d.dst, [d.axis])
+    is_long = d.src.shape[d.axis] > _LONGEST_ROW
+    src, dst = p.rows(d.src, d.dst, [d.axis], "float32" if is_long else "")
     algorithm = Alg.softmax_log if d.log else Alg.softmax_accurate
     layouts = p.layout(src), p.layout(dst)
-    choice = PrimitiveDesc(p.lib, "softmax_forward", Prop.forward_inference, algorithm, *layouts, 1)
-    p.add(choice, {Arg.SRC: src}, {Arg.DST: dst})
+    desc = PrimitiveDesc(p.lib, "softmax_forward", Prop.forward_inference, algorithm, *layouts, 1)
+    p.add(desc, {Arg.SRC: src}, {Arg.DST: dst})
+    if src.shape[1] > 1:
+        p.wrap = lambda plan: NanRows(plan, d)
+    if not is_long:
+        return
+    # Each row is off by one factor, which is its accurate sum.
+    sums = p.temporary(dst.narrow(1, 0, 1))
+    if d.log:
+        shares = p.temporary(dst)
+        apply(p, (Alg.eltwise_exp, 0.0, 0.0), dst, shares)
+        add_up(p, shares, sums)
+        apply(p, (Alg.eltwise_log, 0.0, 0.0), sums, sums)
+    else:
+        add_up(p, dst, sums)
+    combine(p, Alg.binary_sub if d.log else Alg.binary_div, dst, sums, dst)
 
 
 def layer_norm(p: Program, d: LayerNorm) -> None:
-    src, dst = p.rows(d.src, d.dst, range(d.src.ndim - d.axes, d.src.ndim))
-    args = p.layout(src), p.layout(dst), None, d.eps, _affine_flags(d)
-    choice = PrimitiveDesc(p.lib, "layer_normalization_forward", Prop.forward_inference, *args)
+    axes = range(d.src.ndim - d.axes, d.src.ndim)
+    if prod(d.src.shape[-d.axes :]) > _LONGEST_ROW:
+        _long_layer_norm(p, d, *p.rows(d.src, d.dst, axes, "float32"))
+        return
+    src, dst = p.rows(d.src, d.dst, axes)
     inputs = {Arg.SRC: src, Arg.SCALE: _vector(p, d.weight), Arg.SHIFT: _vector(p, d.bias)}
-    p.add(choice, inputs, {Arg.DST: dst})
+    outputs: dict[int, Tensor] = {Arg.DST: dst}
+    kind = Prop.forward_inference
+    if src.dtype == "float32":  # Sums of shorter numbers are exact.
+        kind = Prop.forward_training  # This gives out the statistics.
+        means = Tensor(src.shape[:1], (1,), "float32", EXTRA)
+        outputs |= {Arg.MEAN: means, Arg.VARIANCE: means._replace(offset=means.size)}
+        subtraction = functools.partial(_subtraction, p.lib, d)
+        p.wrap = lambda plan: Centering(plan, d, subtraction)
+    args = p.layout(src), p.layout(dst), None, d.eps, _affine_flags(d)
+    p.add(PrimitiveDesc(p.lib, "layer_normalization_forward", kind, *args), inputs, outputs)
+
+
+def _subtraction(lib: Library, d: LayerNorm) -> OneDnnPlan:
+    """Return a plan that takes the input and its rows' means to an array with the same strides."""
+    src, dst = d.src._replace(slot=0), d.src._replace(slot=OUTPUT)
+    shape = src.shape[: -d.axes] + (1,) * d.axes
+    means = src._replace(slot=1).like(shape, d.dst.order)
+    with forking.native_code():
+        p = Program(lib)
+        combine(p, Alg.binary_sub, src, means, p.target(dst, dst.order))
+        return p.finish(dst)
+
+
+def _long_layer_norm(p: Program, d: LayerNorm, src: Tensor, dst: Tensor) -> None:
+    column, squares = p.temporary(dst.narrow(1, 0, 1)), p.temporary(dst)
+    for rows in (src, dst):  # The second round takes away the first mean's rounding error.
+        add_up(p, rows, column, is_mean=True)
+        combine(p, Alg.binary_sub, rows, column, dst)
+    apply(p, (Alg.eltwise_square, 0.0, 0.0), dst, squares)
+    add_up(p, squares, column, is_mean=True)
+    eps = p.constant(d.eps, "float32")
+    combine(p, Alg.binary_add, column, eps, column, [(Alg.eltwise_sqrt, 0.0, 0.0)])
+    combine(p, Alg.binary_div, dst, column, dst)
+    for algorithm, given in ((Alg.binary_mul, d.weight), (Alg.binary_add, d.bias)):
+        if vector := _vector(p, given):
+            combine(p, algorithm, dst, vector, dst)
 
 
 def batch_norm(p: Program, d: BatchNorm) -> None:
@@ -43,15 +106,7 @@ def batch_norm(p: Program, d: BatchNorm) -> None:
     src = p.source(d.src, order).like(shape, order_4d)
     dst = p.target(d.dst, order).like(shape, order_4d)
     args = p.layout(src), p.layout(dst), d.eps, Norm.use_global_stats | _affine_flags(d)
-    choice = PrimitiveDesc(p.lib, "batch_normalization_forward", Prop.forward_inference, *args)
+    desc = PrimitiveDesc(p.lib, "batch_normalization_forward", Prop.forward_inference, *args)
     vectors = {Arg.MEAN: d.mean, Arg.VARIANCE: d.variance, Arg.SCALE: d.weight, Arg.SHIFT: d.bias}
     inputs = {Arg.SRC: src, **{number: _vector(p, t) for number, t in vectors.items()}}
-    p.add(choice, inputs, {Arg.DST: dst})
-
-
-def reduce(p: Program, d: Reduce) -> None:
-    src, dst = p.rows(d.src, d.dst, d.axes)
-    choice = PrimitiveDesc(
-        p.lib, "reduction", _REDUCTIONS[d.kind], p.layout(src), p.layout(dst), 0.0, 0.0
-    )
-    p.add(choice, {Arg.SRC: src}, {Arg.DST: dst})
+    p.add(desc, inputs, {Arg.DST: dst})

@@ -54,12 +54,17 @@ def post_ops(p: Program, epilogue: Epilogue, residual: Tensor | None) -> list[Po
 def unary(p: Program, d: Unary) -> None:
     order, flat = d.dst.order, (d.dst.size,)
     src, dst = p.source(d.src, order).like(flat), p.target(d.dst, order).like(flat)
-    algorithm, alpha, beta = eltwise(d.function)
+    apply(p, eltwise(d.function), src, dst)
+
+
+def apply(p: Program, function: tuple[Alg, float, float], src: Tensor, dst: Tensor) -> None:
+    """Add an elementwise primitive, on dense tensors of one layout."""
+    algorithm, alpha, beta = function
     layouts = p.layout(src), p.layout(dst)
-    choice = PrimitiveDesc(
+    desc = PrimitiveDesc(
         p.lib, "eltwise_forward", Prop.forward_inference, algorithm, *layouts, alpha, beta
     )
-    p.add(choice, {Arg.SRC: src}, {Arg.DST: dst})
+    p.add(desc, {Arg.SRC: src}, {Arg.DST: dst})
 
 
 def binary(p: Program, d: Binary) -> None:
@@ -93,7 +98,7 @@ def combine(
             p.lib, "binary", algorithm, *map(p.layout, (left, right, dst)), post_ops=after
         )
 
-    if dst.ndim > _MOST_BROADCAST_AXES or (choice := choose()).is_reference:
+    if dst.ndim > _MOST_BROADCAST_AXES or (desc := choose()).is_reference:
         left, right, dst = (t.like((dst.size,)) for t in (left, p.source(wide), dst))
-        choice = choose()
-    p.add(choice, {Arg.SRC: left, Arg.SRC_1: right}, {Arg.DST: dst})
+        desc = choose()
+    p.add(desc, {Arg.SRC: left, Arg.SRC_1: right}, {Arg.DST: dst})

@@ -19,13 +19,13 @@ def best(choosers: Iterable[Chooser]) -> PrimitiveDesc:
     slow, failure = None, None
     for chooser in choosers:
         try:
-            choice = chooser()
+            desc = chooser()
         except UnsupportedError as error:
             failure = str(error)
             continue
-        if not choice.is_reference:
-            return choice
-        slow = slow or choice
+        if not desc.is_reference:
+            return desc
+        slow = slow or desc
     if slow is None:
         raise UnsupportedError(failure)
     return slow
