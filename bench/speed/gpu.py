@@ -55,6 +55,7 @@ def kernels() -> None:
                 partial(pc.layer_norm, x, 2048, scale, scale),
                 partial(_layer_norm, x, scale),
             ),
+            "sum of all": (partial(pc.sum, x), x.sum),
             "scale, bias and relu": (partial(epilogue, x.T), partial(_scale_bias_relu, x, scale)),
         }
         for name, pair in pairs.items():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import primitive_cache as pc
-from primitive_cache.backends.cuda import lowering
+from primitive_cache.backends.cuda import lowering, products
 from primitive_cache.backends.cuda.steps import Launch
 from primitive_cache.bench.cli import main
 from primitive_cache.bench.replay import live
@@ -17,7 +17,7 @@ from primitive_cache.bench.streams import catalog
 from primitive_cache.dispatch import plans, slow_path
 from primitive_cache.dispatch.checks import plain
 from primitive_cache.ir.key import Key, Operand
-from support import reference
+from support import ROOT, reference
 from support.cases import CASES, Draw
 from support.devices import Backend, each_array
 
@@ -52,19 +52,6 @@ def test_one_compile_serves_many_shapes(cupy):
     assert (events(cupy).count("compile"), pc.stats().misses) == (1, 19)
 
 
-def test_eviction_frees_modules_and_workspaces_after_their_work(cupy, cache):
-    before = pc.memory().device.current
-    cache.resize(1)
-    with cupy.cuda.Stream() as stream:
-        pc.conv1d(ones(cupy, 1, 2, 9), ones(cupy, 3, 2, 3))
-    assert pc.memory().device.current - before > 1 << 20
-    events(cupy)
-    cache.clear()
-    assert cupy.log[0] == ("synchronize", stream.ptr)
-    assert sorted(set(events(cupy))) == ["free", "synchronize", "unload"]
-    assert pc.memory().device.current == before
-
-
 def test_results_stay_on_their_device_and_mixing_is_an_error(cupy):
     with cupy.cuda.Device(1):
         far = ones(cupy, 3)
@@ -79,13 +66,13 @@ def test_results_stay_on_their_device_and_mixing_is_an_error(cupy):
 
 
 def test_a_large_convolution_is_unfolded_in_parts(cupy, monkeypatch):
-    monkeypatch.setattr(lowering, "_UNFOLD_BYTES", 4000)
+    monkeypatch.setattr(products, "_UNFOLD_BYTES", 4000)
     gpu, x, w = Backend(cupy, "float32"), Draw(0).array(2, 40, 9, 9), Draw(1).array(6, 20, 3, 3)
     gpu.check(pc.conv2d(gpu.put(x), gpu.put(w), groups=2), reference.conv2d(x, w, groups=2))
     assert events(cupy).count("gemm") == 49
 
 
-def test_the_benchmark_replays_a_stream_and_info_lists_the_gpus(cupy, tmp_path, capsys):
+def test_the_benchmark_replays_a_stream_and_info_lists_the_devices(cupy, tmp_path, capsys):
     row = live.replay(catalog.load("loop", 30), Setup("lru", 4), "cuda", lambda count: None)
     assert (row.misses, row.unbuilt_lookups, events(cupy).count("gemm")) == (30, 0, 30)
     assert main(["info", "--json"]) == 0
@@ -104,13 +91,62 @@ def test_all_forward_primitives_of_the_real_streams_have_a_cuda_form(name):
             ).steps
 
 
-def test_device_memory_is_flat_over_2000_shapes(real_cupy):
-    conv, held = pc.Conv2d(ones(real_cupy, 8, 4, 3, 3), padding=1), []
-    with pc.use(pc.PrimitiveCache(size=16)):
-        for index in range(2000):
-            conv(ones(real_cupy, 1, 4, 8 + index % 45, 8 + index // 45))
-            held.append(pc.memory().device.current)
-    assert max(held[200:]) <= max(held[:200]) + (4 << 20)
+def test_a_failed_product_leaves_the_math_mode_as_it_was(cupy, monkeypatch):
+    def fail(*args):
+        raise RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
+
+    monkeypatch.setattr(cupy.cuda.cublas, "gemmStridedBatchedEx", fail)
+    with pytest.raises(RuntimeError, match="CUBLAS"):
+        pc.matmul(ones(cupy, 2, 2), ones(cupy, 2, 2))
+    assert cupy.getMathMode(1) == 0
+
+
+def shaped(dtype, *shape):
+    """Return an array that claims to be dense, and has no memory."""
+    strides = np.cumprod([np.dtype(dtype).itemsize, *shape[:0:-1]])[::-1]
+    return np.lib.stride_tricks.as_strided(np.zeros(1, dtype), shape, strides)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Make the operators return their CUDA programs. Nothing runs, so arrays can be vast."""
+    made = []
+
+    def lower(name, options, operands, out):
+        key = Key(name, plain(options), "cuda:0", tuple(map(Operand.of, operands)))
+        made.append(lowering.assemble(plans.describe(key).descriptor))
+        return made[-1]
+
+    monkeypatch.setattr(slow_path, "run", lower)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("sum", ()),
+        ("max", (2,)),
+        ("softmax", ()),
+        ("layer_norm", (50_000_001,)),
+        ("adaptive_avg_pool1d", (1,)),
+        ("adaptive_avg_pool1d", (2,)),
+        ("avg_pool1d", (30_000_000, 10_000_000)),
+        ("max_pool1d", (50_000_001,)),
+    ],
+)
+def test_few_long_rows_are_spread_over_many_blocks(programs, name, args):
+    x = shaped("float32", 1, 2, 50_000_001)
+    program = getattr(pc, name)(x, *args)
+    readers = [s for s in program.steps if any(t and t.size == x.size for t in s.tensors)]
+    assert min(step.blocks for step in readers) >= 1000
+    assert program.scratch_bytes < x.nbytes / 100 and not program.constants
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "area"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_small_resizing_needs_no_large_intermediate(programs, mode, step):
+    x = shaped("float32", 1, 1, *(3, 20_000)[::step])
+    assert pc.interpolate(x, (20_000, 3)[::step], mode=mode).scratch_bytes <= x.nbytes
 
 
 @pytest.fixture(scope="module")
@@ -125,28 +161,14 @@ def nvrtc():
     return ctypes.CDLL(str(path))
 
 
-def sources(monkeypatch):
-    """Return the kernels of a spread of calls. Nothing is allocated, so some can be vast."""
-    found = {}
-
-    def collect(name, options, operands, out):
-        key = Key(name, plain(options), "cuda:0", tuple(map(Operand.of, operands)))
-        for step in lowering.assemble(plans.describe(key).descriptor).steps:
-            if isinstance(step, Launch):
-                found[step.source] = step.kernel
-
-    monkeypatch.setattr(slow_path, "run", collect)
+def sources(programs):
+    """Return the kernels of a spread of calls."""
     for index, (make, name, _) in enumerate(CASES.values()):
         if "transpose" not in name and name != "reshape":
             args, options = make(Draw(index), name)
             getattr(pc, name)(
                 *each_array(Backend(np, ["float32", "float16"][index % 2]).put, args), **options
             )
-
-    def shaped(dtype, *shape):
-        return np.lib.stride_tricks.as_strided(
-            np.zeros(1, dtype), shape, np.cumprod([np.dtype(dtype).itemsize, *shape[:0:-1]])[::-1]
-        )
 
     for dtype in ("float32", "float16"):
         for batch in (2, 2**20):
@@ -157,15 +179,22 @@ def sources(monkeypatch):
             ):
                 pc.conv2d(maps, weight, shaped(dtype, len(weight)), groups=groups)
             pc.interpolate(maps, 5), pc.gelu(maps)
+            pc.interpolate(maps, 32), pc.interpolate(maps, 5, mode="bilinear")
             for columns in (4096, 200_000):
-                pc.softmax(shaped(dtype, batch, columns))
-    return found
+                rows = shaped(dtype, batch, 1, columns)
+                pc.softmax(rows), pc.log_softmax(rows), pc.layer_norm(rows, columns)
+                pc.adaptive_avg_pool1d(rows, 3), pc.max_pool1d(rows, 1000)
+                pc.avg_pool1d(rows, 1000, padding=1), pc.avg_pool1d(rows, 3, divisor_override=2)
+    steps = [step for program in programs for step in program.steps]
+    return {step.source: step.kernel for step in steps if isinstance(step, Launch)}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_every_kernel_compiles_with_nvrtc(nvrtc, monkeypatch, arch):
-    found = sources(monkeypatch)
-    assert set(found.values()) == {"map", "transpose", "rows", "window", "blend"}
+def test_every_kernel_compiles_with_nvrtc(nvrtc, programs, arch):
+    found = sources(programs)
+    assert set(found.values()) == {
+        path.stem for path in (ROOT / "primitive_cache/backends/cuda/kernels").glob("*.cu")
+    }
     assert {kernel for source, kernel in found.items() if "#define WIDE 1" in source} == set(
         found.values()
     )

@@ -411,7 +411,6 @@ cuda = SimpleNamespace(
         gemmStridedBatchedEx=gemmStridedBatchedEx, getMathMode=getMathMode, setMathMode=setMathMode
     ),
     device=SimpleNamespace(get_cublas_handle=lambda: 1),
-    memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
         getDeviceCount=getDeviceCount,
