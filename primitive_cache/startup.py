@@ -1,43 +1,40 @@
 """What the environment asks for, done once and in this order: default cache, warm, record, profile.
 
-A program's first use of the cache in use calls this. The command line never does, so the
-variables cannot touch the files that a command reads.
+`context.current` calls this at a program's first use of the cache, one thread at a time. The
+command line never does, so the variables cannot touch the files that a command reads.
 """
 
 from __future__ import annotations
 
 import logging
 
-from primitive_cache import envconfig, forking
+from primitive_cache import envconfig
 from primitive_cache.caching import context
 from primitive_cache.caching.store import Store
 
 # A file that cannot be used must not stop a service from starting, so such problems are logged.
 _log = logging.getLogger("primitive_cache")
-# Other threads wait here, so that they find the cache warm and their lookups are recorded.
-_lock = forking.new_lock(forking.Rank.STARTUP)
 _is_under_way = False
 
 
 def start(needs_default: bool) -> None:
     """A program that brings its own cache does not need the default, nor valid settings for it."""
     global _is_under_way
-    with _lock:
-        if needs_default:
-            _default()
-        if context.is_started or _is_under_way:  # The latter, in a signal handler or finalizer.
-            return
+    if needs_default:
+        _default()
+    if context.is_started or _is_under_way:  # The latter, in a signal handler or finalizer.
+        return
+    try:
+        _is_under_way = True
+        files = envconfig.file_settings()
+        if files.warm:
+            _warm(_default(), files.warm)
         try:
-            _is_under_way = True
-            files = envconfig.file_settings()
-            if files.warm:
-                _warm(_default(), files.warm)
-            try:
-                _observe(files)  # Only now: the recording may be the file that was just read.
-            finally:
-                context.is_started = True
+            _observe(files)  # Only now: the recording may be the file that was just read.
         finally:
-            _is_under_way = False
+            context.is_started = True
+    finally:
+        _is_under_way = False
 
 
 def _default() -> Store:

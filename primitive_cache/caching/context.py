@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from primitive_cache import forking
 from primitive_cache.caching.cache import PrimitiveCache, store_of
 from primitive_cache.caching.ledger import Stats
 from primitive_cache.caching.store import Store
@@ -15,15 +16,19 @@ _chosen: ContextVar[Store] = ContextVar("primitive_cache")
 #: `startup` sets these two.
 default: Store | None = None
 is_started = False
+# Other threads wait here, so that they find the cache warm and their lookups are recorded. So does
+# a fork, whose child would wait forever for an import that was under way.
+_starting = forking.new_lock(forking.Rank.STARTUP)
 
 
 def current() -> Store:
     store = _chosen.get(default)
     if store is None or not is_started:
-        # The one import that points upward: a warm start needs the operators, which need this.
-        from primitive_cache import startup
+        with _starting:
+            # The one import that points upward: a warm start needs the operators, which need this.
+            from primitive_cache import startup
 
-        startup.start(needs_default=store is None)
+            startup.start(needs_default=store is None)
         store = _chosen.get(default)
         assert store is not None
     return store

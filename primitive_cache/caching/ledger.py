@@ -117,6 +117,11 @@ class Ledger:
         self.misses += 1
         self.creation_seconds += cost_seconds
 
+    def has_room(self, count: int, nbytes: int) -> bool:
+        return not 0 <= self.size < len(self.entries) + count and (
+            self.max_bytes is None or self.nbytes + nbytes <= self.max_bytes
+        )
+
     def admit(self, entry: Entry) -> bool:
         """Make room for a new entry and add it, unless it cannot fit."""
         if not self.size or (self.max_bytes is not None and entry.nbytes > self.max_bytes):
@@ -195,9 +200,7 @@ class Ledger:
             self.policy.on_resize(self.size)
 
     def _make_room(self, count: int, nbytes: int) -> None:
-        while 0 <= self.size < len(self.entries) + count or (
-            self.max_bytes is not None and self.nbytes + nbytes > self.max_bytes
-        ):
+        while not self.has_room(count, nbytes):
             victims = self.policy.evict()
             if not victims or isinstance(victims, Entry):
                 name = type(self.policy).__name__

@@ -202,7 +202,8 @@ class Store:
             action()
             self._finish(gone)
         except PolicyError:  # The ledger raises this one only between whole steps.
-            self._finish(gone)
+            if self._ledger.has_room(0, 0):
+                self._finish(gone)
             raise
         finally:
             if self._torn:

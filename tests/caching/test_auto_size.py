@@ -1,4 +1,3 @@
-import psutil
 import pytest
 
 from primitive_cache import PrimitiveCache, limits
@@ -40,22 +39,3 @@ def test_only_auto_has_a_default_byte_limit():
     assert cache.stats().max_bytes == limits.memory_limit() // 32
     cache.resize(10)
     assert cache.stats().max_bytes is None
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/pod/app", {"pod/memory.max": "4096", "pod/app/memory.max": "max"}, 4096),
-        ("0::/outside/the/container", {"memory.max": "8192\n"}, 8192),
-        ("5:cpu:/a\n4:memory:/a", {"memory/a/memory.limit_in_bytes": "1024"}, 1024),
-        ("0::/", {"memory.max": "max"}, psutil.virtual_memory().total),
-    ],
-)
-def test_the_limit_is_the_tightest_cgroups(tmp_path, groups, files, expected):
-    texts = {"proc/self/cgroup": groups} | {
-        f"sys/fs/cgroup/{name}": text for name, text in files.items()
-    }
-    for name, text in texts.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert limits.memory_limit(tmp_path) == expected

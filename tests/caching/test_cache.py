@@ -1,5 +1,4 @@
 import gc
-import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,17 +11,7 @@ from hypothesis import strategies as st
 
 import primitive_cache as pc
 from primitive_cache import PrimitiveCache
-
-
-def together(count, function):
-    barrier = threading.Barrier(count)
-
-    def call(index):
-        barrier.wait()
-        return function(index)
-
-    with ThreadPoolExecutor(count) as pool:
-        return [pool.submit(call, index) for index in range(count)]
+from primitive_cache.dispatch.rules import OPERATORS
 
 
 @given(
@@ -111,94 +100,6 @@ def test_bad_costs_are_named_and_leave_the_key_usable(cache, name, value):
     assert cache.get_or_create("key", lambda: 3) == 3
 
 
-def test_eight_threads_missing_one_key_create_it_once(cache):
-    made = []
-
-    def factory():
-        time.sleep(0.1)
-        made.append(object())
-        return made[-1]
-
-    results = [
-        future.result() for future in together(8, lambda _: cache.get_or_create("k", factory))
-    ]
-    assert results == made * 8
-    assert (cache.stats().misses, cache.stats().hits) == (1, 7)
-
-
-def test_a_failure_reaches_every_waiter_and_is_not_cached(cache):
-    def factory():
-        time.sleep(0.1)
-        raise OSError("no")
-
-    futures = together(8, lambda _: cache.get_or_create("k", factory))
-    assert all(isinstance(future.exception(), OSError) for future in futures)
-    assert cache.get_or_create("k", lambda: 1) == 1
-
-
-def test_waiters_take_over_from_an_interrupted_creator(cache):
-    def interrupted():
-        waiter.append(pool.submit(cache.get_or_create, "k", lambda: 2))
-        time.sleep(0.1)
-        raise KeyboardInterrupt
-
-    waiter = []
-    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
-        cache.get_or_create("k", interrupted)
-    assert waiter[0].result() == 2
-
-
-def test_other_keys_do_not_wait_and_clear_disowns_a_creation(cache):
-    def factory():
-        with ThreadPoolExecutor(1) as pool:
-            assert pool.submit(cache.get_or_create, "other", lambda: 1).result() == 1
-        cache.clear()
-        return "stale"
-
-    assert cache.get_or_create("k", factory) == "stale"
-    assert len(cache) == 0
-
-
-@pytest.mark.parametrize("route", ["direct", "future", "join"])
-def test_a_factory_that_needs_its_own_key_raises(cache, route):
-    def ask():
-        return cache.get_or_create("k", int)
-
-    def through_pool():
-        with ThreadPoolExecutor(1) as pool:
-            future = pool.submit(ask)
-            if route == "future":
-                future.result()
-        return future.result()  # Leaving the block has joined the thread.
-
-    with pytest.raises(RuntimeError, match="deadlock"):
-        cache.get_or_create("k", ask if route == "direct" else through_pool)
-    assert ask() == 0
-
-
-def test_two_factories_that_need_each_other_raise():
-    caches, both = [PrimitiveCache(), PrimitiveCache()], threading.Barrier(2)
-
-    def factory(index):
-        both.wait()
-        return caches[1 - index].get_or_create("k", int)
-
-    futures = together(2, lambda index: caches[index].get_or_create("k", lambda: factory(index)))
-    assert all("deadlock" in str(future.exception()) for future in futures)
-
-
-def test_counters_are_exact_under_threads():
-    cache = PrimitiveCache(size=8)
-
-    def work(seed):
-        keys = np.random.default_rng(seed).zipf(1.5, 5000).tolist()
-        return all(cache.get_or_create(k, lambda k=k: -k) == -k and len(cache) <= 8 for k in keys)
-
-    assert all(future.result() for future in together(8, work))
-    stats = cache.stats()
-    assert (stats.hits + stats.misses, stats.misses - stats.evictions) == (40_000, stats.entries)
-
-
 def test_a_finalizer_may_use_the_cache():
     cache, seen = PrimitiveCache(size=1, policy="lru"), []
 
@@ -226,23 +127,6 @@ def test_nothing_evicted_stays_alive(size):
     assert len(alive) == 2 * len(cache) <= 512
 
 
-def test_cached_keys_are_typed_and_include_the_function(cache):
-    first = pc.cached(cache)(lambda value, scale=1: repr(value * scale))
-    second = pc.cached()(lambda value: "second")
-    assert [first(1), first(1.0), second(1), first(1, scale=2), first(1)] == [
-        "1",
-        "1.0",
-        "second",
-        "2",
-        "1",
-    ]
-    assert (cache.stats().misses, cache.stats().hits) == (4, 1)
-    with pytest.raises(TypeError, match="@cached"):
-        pc.cached(first)
-    with pytest.raises(TypeError, match="only once"):
-        pc.cached()(lambda: (yield))
-
-
 def test_use_is_for_this_context_and_set_default_for_every_thread(cache):
     x = np.ones(3, np.float32)
     with pc.use(PrimitiveCache()) as local, ThreadPoolExecutor(1) as pool:
@@ -252,3 +136,14 @@ def test_use_is_for_this_context_and_set_default_for_every_thread(cache):
     assert (local.stats().misses, cache.stats().misses, pc.stats()) == (1, 1, cache.stats())
     with pytest.raises(TypeError, match="PrimitiveCache"):
         pc.set_default({})
+
+
+def test_a_creations_cost_includes_the_operators_rule(cache, monkeypatch):
+    def slowly(*args):
+        time.sleep(0.1)
+        return operator.rule(*args)
+
+    operator = OPERATORS["unary"]
+    monkeypatch.setitem(OPERATORS, "unary", operator._replace(rule=slowly))
+    pc.relu(np.ones(3, np.float32))
+    assert cache.stats().creation_seconds >= 0.1

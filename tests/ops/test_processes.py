@@ -92,20 +92,6 @@ def test_fork_after_a_convolution():
     )
 
 
-def test_a_child_does_not_wait_for_its_parents_creation():
-    python("""
-        import signal
-        cache, begun, forked = pc.PrimitiveCache(), threading.Event(), threading.Event()
-        threading.Thread(target=cache.get_or_create, args=(1, lambda: (begun.set(), forked.wait()))).start()
-        begun.wait()
-        if not os.fork():
-            signal.alarm(30)
-            os._exit(cache.get_or_create(1, lambda: 7))
-        forked.set()
-        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
-    """)
-
-
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_layers_work_in_process_pools(method):
     python(

@@ -137,3 +137,37 @@ def test_an_entry_point_serves_the_variable_and_the_benchmark(tmp_path):
         PRIMITIVE_CACHE_POLICY="Mine",
     )
     assert '"policy": "mine"' in done.stdout
+
+
+@pytest.mark.parametrize("answer", [(), ["stranger"]])
+def test_a_faulty_policy_cannot_keep_a_cache_above_its_new_size(answer):
+    cache = PrimitiveCache(policy=type("Faulty", (Oldest,), {"evict": lambda self: answer})())
+    for key in range(5):
+        cache.get_or_create(key, int)
+    with pytest.raises(RuntimeError, match=r"Faulty\.evict"):
+        cache.resize(2)
+    assert len(cache) <= cache.stats().size == 2
+
+
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+@pytest.mark.parametrize("where", ["subclass", "mixin", "instance"])
+def test_an_on_hit_of_the_users_is_called_over_any_of_our_policies(name, where):
+    ours, seen = registry.create(name), []
+
+    def on_hit(self, entry):
+        seen.append(entry.key)
+        type(ours).on_hit(self, entry)
+
+    mixin = type("Mixin", (), {"on_hit": on_hit})
+    kind = {
+        "subclass": type("Mine", (type(ours),), {"on_hit": on_hit}),
+        "mixin": type("Mine", (mixin, type(ours)), {}),
+        "instance": type(ours),
+    }[where]
+    policy = kind(*ours._made_with[0])
+    if where == "instance":
+        policy.on_hit = on_hit.__get__(policy)
+    cache = PrimitiveCache(size=4, policy=policy)
+    for key in "abbabc":
+        cache.get_or_create(key, int)
+    assert seen == ["b", "a", "b"]
