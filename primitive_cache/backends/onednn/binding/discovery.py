@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,8 @@ class Found(NamedTuple):
     path: str
     version: tuple[int, int, int]
     runtime: str
+    #: Whether other code in this process had loaded it before.
+    was_loaded: bool
 
 
 class _Version(ctypes.Structure):
@@ -75,7 +78,16 @@ def _candidates(conda_prefix: str | None) -> Iterator[str]:
     yield from (str(Path(file.locate()).resolve()) for file in files if file.name == _NAME)
 
 
+def _is_loaded(path: str) -> bool:
+    try:
+        ctypes.CDLL(path, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
 def _open(path: str) -> Found:
+    was_loaded = _is_loaded(path)
     try:
         dll = ctypes.CDLL(path)
     except OSError as error:
@@ -88,7 +100,8 @@ def _open(path: str) -> Found:
         raise LibraryError(f"this is oneDNN {info.major}.{info.minor}, and 3.x is needed")
     if info.cpu_runtime not in _RUNTIMES:
         raise LibraryError(f"its CPU runtime is none of {', '.join(_RUNTIMES.values())}")
-    return Found(dll, path, (info.major, info.minor, info.patch), _RUNTIMES[info.cpu_runtime])
+    version = info.major, info.minor, info.patch
+    return Found(dll, path, version, _RUNTIMES[info.cpu_runtime], was_loaded)
 
 
 def _explain(message: str) -> str:

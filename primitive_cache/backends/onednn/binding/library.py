@@ -60,14 +60,14 @@ class Library:
     """A loaded libdnnl with its CPU engine, which lives as long as the process."""
 
     def __init__(self, found: discovery.Found, keep_own_cache: bool) -> None:
-        self.dll, self.path, self.version, self.runtime = found
+        self.dll, self.path, self.version, self.runtime, was_loaded = found
         # Calls through PyDLL keep the GIL, which is faster for those that return at once.
         self.quick = quick = ctypes.PyDLL(found.path)
         quick.dnnl_primitive_desc_query_md.restype = c_void_p
         quick.dnnl_memory_desc_get_size.restype = c_size_t
         quick.dnnl_memory_set_data_handle.argtypes = (c_void_p, c_void_p)
         quick.dnnl_cpu_isa2str.restype = quick.dnnl_fmt_tag2str.restype = c_char_p
-        self.openmp = openmp.OpenMp(quick) if found.runtime == "OpenMP" else None
+        self.openmp = openmp.OpenMp(quick, was_loaded) if found.runtime == "OpenMP" else None
         self.team_size = self.openmp.team_size if self.openmp else lambda: 1
         self.engine = c_void_p()
         check(

@@ -15,19 +15,56 @@ class OpenMp:
 
     The loader binds oneDNN's calls to a runtime that was already loaded globally, such as Intel's
     in `LD_PRELOAD` or a wheel's renamed libgomp, and only else to its own. This looks the same way.
+    If oneDNN `was_loaded` by other code, it may have come before the global one or after it. Then
+    both are kept alike.
     """
 
-    def __init__(self, libdnnl: ctypes.PyDLL) -> None:
+    def __init__(self, libdnnl: ctypes.PyDLL, was_loaded: bool) -> None:
         loaded = ctypes.PyDLL(None)
         dll = loaded if hasattr(loaded, "omp_get_max_threads") else libdnnl
         self.set_threads: Callable[[int], object] = dll.omp_set_num_threads
         self.team_size = _team_size_reader(dll)
-        # A child would wait forever for the forking thread's pool of workers, which it lacks.
-        if hasattr(dll, "omp_pause_resource_all"):
-            pause = dll.omp_pause_resource_all
-            forking.call_before(lambda: pause(_SOFT_PAUSE))
-        else:  # Before OpenMP 5 the pool cannot be released, so the child must do without one.
-            forking.call_in_child(lambda: self.set_threads(1))
+        _guard_forks(dll, self.set_threads)
+        # Of two runtimes that are LLVM's or Intel's, the second to start aborts the process.
+        can_mix = not (_is_llvm(dll) and _is_llvm(libdnnl))
+        if was_loaded and can_mix and _address(libdnnl) not in (None, _address(dll)):
+            self.team_size = _mirrored(self.team_size, libdnnl)
+            _guard_forks(libdnnl, self.set_threads)
+
+
+def _is_llvm(dll: ctypes.PyDLL) -> bool:
+    return hasattr(dll, "kmp_get_library")
+
+
+def _address(dll: ctypes.PyDLL) -> int | None:
+    return ctypes.cast(getattr(dll, "omp_get_max_threads", None) or 0, ctypes.c_void_p).value
+
+
+def _guard_forks(dll: ctypes.PyDLL, set_threads: Callable[[int], object]) -> None:
+    """A child would wait forever for the forking thread's pool of workers, which it lacks."""
+    if hasattr(dll, "omp_pause_resource_all"):
+        pause = dll.omp_pause_resource_all
+        forking.call_before(lambda: pause(_SOFT_PAUSE))
+    else:  # Before OpenMP 5 the pool cannot be released, so the child must do without one.
+        forking.call_in_child(lambda: set_threads(1))
+
+
+def _mirrored(read: Callable[[], int], other: ctypes.PyDLL) -> Callable[[], int]:
+    def team_size() -> int:
+        other.omp_set_num_threads(threads := read())
+        other.omp_set_dynamic(0)
+        return threads
+
+    return team_size
+
+
+def _count_team(dll: ctypes.PyDLL, threads: int) -> int:
+    """Start a team, and return how many threads came."""
+    came: list[object] = []
+    task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    start = ctypes.CFUNCTYPE(None, task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    start(("GOMP_parallel", dll))(task(came.append), None, threads, 0)
+    return len(came)
 
 
 def _team_size_reader(dll: ctypes.PyDLL) -> Callable[[], int]:
@@ -48,4 +85,10 @@ def _team_size_reader(dll: ctypes.PyDLL) -> Callable[[], int]:
             dll.omp_set_dynamic(0)
         return threads
 
+    # LLVM's and Intel's runtimes have limits of their own, which no function tells. All callers
+    # share them, so a team of one is then the only one that is certain.
+    if _is_llvm(dll) and hasattr(dll, "GOMP_parallel"):
+        asked = team_size()
+        if _count_team(dll, asked) < asked:
+            limit = 1
     return team_size
