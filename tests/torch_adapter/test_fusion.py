@@ -1,4 +1,6 @@
 import random
+import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch.nn import functional
 
 from primitive_cache.bench.speed.models import ResNet18
 from primitive_cache.torch import optimize, summary
-from support.torches import compare, steps, trained
+from support.torches import assert_same, compare, steps, trained
 
 
 def test_resnet_runs_as_one_primitive_per_layer(cache):
@@ -128,6 +130,11 @@ CASES = {
         lambda m, x: m.b(m.a(x)) + x.mean((2, 3), keepdim=True), "conv conv"
     ),
     "number made after the layer": Case(lambda m, x: m.b(m.a(x)) + x.size(1), "conv conv"),
+    "broadcast residual between layers": Case(
+        lambda m, x: (lambda mean: m.b(m.a(x)) + mean)(x.mean((2, 3), keepdim=True)),
+        "conv conv",
+        f"{CONV}{ADD} [1]: b",
+    ),
     "transposed residual": Case(
         lambda m, x: x.transpose(2, 3) + m.b(m.a(x)), "conv conv", f"{CONV}{ADD} [1]: b"
     ),
@@ -215,6 +222,56 @@ def test_a_graph_answers_as_its_forward_does(case, layouts):
         assert line.startswith(note)
 
 
+def hooked(module):
+    module.register_forward_hook(lambda module, args, y: y + 1)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("follower", "expected"),
+    [
+        (nn.SiLU, "conv+silu"),
+        (nn.Hardswish, "conv+hardswish"),
+        (lambda: nn.LeakyReLU(0.3), "conv+leaky_relu"),
+        (lambda: nn.GELU("tanh"), "conv+gelu_tanh"),
+        (lambda: nn.Sequential(nn.Dropout(), nn.ReLU()), "conv+elu"),
+        (lambda: nn.BatchNorm2d(4, eps=0.5, affine=False), "conv"),
+        (lambda: nn.BatchNorm2d(4, track_running_stats=False), "conv torch_norm"),
+        (lambda: nn.MaxPool2d(2, return_indices=True), "conv"),
+        (lambda: hooked(nn.ReLU()), "conv"),
+    ],
+)
+def test_each_module_that_follows_a_layer(follower, expected):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), follower()).eval(), torch.randn(2, 4, 6, 6) * 3
+    fast = optimize(model.to(memory_format=torch.channels_last))
+    compare(fast, model, x, ours=1)
+    assert steps(fast, x) == expected
+
+
+def test_a_norm_is_not_folded_where_it_takes_another_axis_for_the_channels():
+    model = trained(nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)))
+    fast, unbatched = optimize(model), torch.randn(4, 6)
+    compare(fast, model, unbatched, ours=1)
+    assert (steps(fast, unbatched), steps(fast, unbatched[None])) == ("conv torch_norm", "conv")
+
+
+def test_the_parts_of_an_untraceable_model_are_fused():
+    model, x = Net(lambda m, x: m.a(x) if x.sum() > 0 else x), torch.ones(2, 4, 6, 6)
+    model.a = nn.Sequential(model.a, nn.ReLU())
+    compare(fast := optimize(model.eval()), model, x, ours=1)
+    assert steps(fast, x) == "conv+elu"
+
+
+def test_a_graph_frees_each_value_after_its_last_use():
+    model, alive = nn.Sequential(*(nn.Linear(4, 4) if i % 2 else nn.Tanh() for i in range(4))), []
+    model.extend([nn.ReLU(), nn.Tanh()])
+    model[0].register_forward_hook(lambda module, args, y: alive.append(weakref.ref(y)))
+    model[-1].register_forward_hook(lambda module, args, y: alive.append(alive[0]() is not None))
+    assert steps(optimize(model.eval()), torch.ones(4)) == "linear linear+elu"
+    assert alive[1] is False
+
+
 def test_view_optional_arguments_and_a_later_eval():
     model = Net(lambda m, x: torch.flatten(m.b(m.norm(m.a(x)).relu()).view(2, 4, -1), 1))
     fast = trained(optimize(model))
@@ -224,6 +281,8 @@ def test_view_optional_arguments_and_a_later_eval():
     compare(fast, model, torch.randn(2, 4, 6, 6), torch.ones(1), ours=2)
     assert steps(fast, torch.randn(2, 4, 6, 6)) == "conv+elu conv"
     assert steps(fast, torch.randn(2, 4, 6, 6), torch.ones(1)) == "conv torch_norm conv"
+    with torch.no_grad():
+        assert_same(fast(x := torch.randn(2, 4, 6, 6), shift=1), model(x, shift=1))
 
 
 OUTSIDE = []
@@ -235,6 +294,7 @@ OUTSIDE = []
         (lambda m, x: m.a(x).relu() * random.random(), "differs from call to call"),
         (lambda m, x: m.a(x).relu() + torch.rand(1), "makes tensors of its own"),
         (lambda m, x: (print("called"), m.a(x).relu())[1], "it prints"),
+        (lambda m, x: OrderedDict(y=m.a(x).relu()), "passes on a OrderedDict"),
         (lambda m, x: (OUTSIDE.append(x), m.a(x).relu())[1], "stores values outside"),
     ],
 )

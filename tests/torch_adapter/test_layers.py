@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as hooks
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import primitive_cache as pc
 from primitive_cache.torch import optimize, repack, summary
@@ -61,6 +64,7 @@ def test_the_original_is_left_alone(pair):
     assert list(fast.state_dict()) == list(model.state_dict()) and type(fast) is type(model)
     assert optimize(model, inplace=True) is model and optimize(model, inplace=True) is model
     compare(fast, model, x, ours=4)
+    assert "replaced Conv1d" in summary(model) and steps(model, x) == "conv+elu linear"
 
 
 CHANGES = {
@@ -86,6 +90,7 @@ CHANGES = {
     ),
     "no bias": lambda m: setattr(m[0], "bias", None),
     "option": lambda m: setattr(m[1], "eps", 0.5),
+    "geometry": lambda m: vars(m[0]).update(dilation=(2,), padding=(1,)),
     "new child": lambda m: m.__setitem__(2, nn.Tanh()),
     "hook": lambda m: m[0].register_forward_hook(lambda module, args, y: y + 1),
     "train": lambda m: m.train(),
@@ -129,6 +134,40 @@ def test_gradients_autocast_and_other_dtypes_go_to_pytorch(pair):
     with torch.no_grad():
         compare(torch.jit.trace(fast, x), model, x + 1, ours=0)
     compare(fast.double(), model.double(), x.double(), ours=0)
+
+
+WATCHERS = {
+    "function mode": lambda: torch.device("cpu"),
+    "dispatch mode": BaseTorchDispatchMode,
+    "forward gradients": forward_ad.dual_level,
+    "global hook": lambda: hooks.register_module_forward_hook(lambda m, args, y: y + 1),
+    "global pre-hook": lambda: hooks.register_module_forward_pre_hook(lambda m, args: args[0] + 1),
+}
+
+
+@pytest.mark.parametrize("watcher", WATCHERS.values(), ids=WATCHERS)
+def test_calls_that_something_watches_go_to_pytorch(pair, watcher):
+    with watcher():
+        compare(*pair, ours=0)
+    compare(*pair, ours=2)
+
+
+def test_unusual_tensors_and_arguments_go_to_pytorch():
+    class Marked(torch.Tensor):
+        pass
+
+    model, x = nn.ConvTranspose1d(4, 4, 3, stride=2), torch.randn(1, 4, 5)
+    fast = optimize(model)
+    for call in (
+        lambda m: m(x.as_subclass(Marked)),
+        lambda m: m(torch.complex(x, x).conj().imag),
+        lambda m: m(x, [12]),
+        lambda m: m(x, output_size=[12]),
+    ):
+        with torch.no_grad():
+            assert_same(result := call(fast), expected := call(model))
+        assert type(result) is type(expected) and lookups() == 0
+    compare(fast, model, x, ours=1)
 
 
 def test_errors_are_pytorchs(pair):
@@ -190,6 +229,29 @@ def test_what_is_left_is_reported_with_its_reason():
     with torch.inference_mode():
         assert "inference mode" in summary(optimize(nn.Linear(4, 4), inplace=True))
         assert "replaced" in summary(optimize(nn.Linear(4, 4)))
+
+
+def test_layers_that_we_cannot_stand_in_for_keep_their_forward():
+    patched = nn.Linear(4, 4)
+    patched.forward = torch.tanh
+    for model, phrase in (
+        (patched, "its forward was replaced"),
+        (nn.Linear(4, 4).double(), "not plain float32"),
+        (nn.MultiheadAttention(4, 2), "MultiheadAttention does not call it"),
+        (nn.Conv3d(1, 1, 1), "left a 3-d convolution"),
+    ):
+        fast = optimize(model)
+        assert phrase in summary(fast)
+        forwards = {vars(module).get("forward") for module in fast.modules()}
+        assert forwards == {torch.tanh if model is patched else None}
+
+
+def test_an_automatic_size_grows_less_readily():
+    pc.set_default(cache := pc.PrimitiveCache(size="auto"))
+    auto = cache._store._ledger.auto
+    before = auto.par_size
+    optimize(nn.Linear(4, 4))
+    assert auto.par_size < before
 
 
 def test_packed_weights_are_counted_and_freed():

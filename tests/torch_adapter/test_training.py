@@ -135,6 +135,12 @@ def test_a_step_with_gradients_from_elsewhere(fast, check, name):
     check(fast)
 
 
+def test_a_step_on_frozen_parameters_that_were_given_gradients(fast, check):
+    give_gradients(fast.requires_grad_(False))
+    FUSED(fast.parameters()).step()
+    check(fast)
+
+
 def test_an_optimizer_that_needs_no_gradients(fast, check):
     class Search(ThroughData):
         def step(self):
@@ -250,6 +256,13 @@ def test_training_another_model_with_the_same_weights(fast, check, fuse, tie, up
         check(optimize(other, inplace=True, fuse=fuse))
     loss(other).backward()
     update(other.parameters())
+    check(fast)
+
+
+def test_a_call_with_gradients_reaches_every_model_with_those_weights(fast, check, fuse):
+    (other := eager()).load_state_dict(fast.state_dict(keep_vars=True), assign=True)
+    parameters = list(optimize(other, inplace=True, fuse=fuse).parameters())
+    by_hand(parameters, torch.autograd.grad(loss(other), parameters))
     check(fast)
 
 
