@@ -36,7 +36,8 @@ def check_report(a: Namespace) -> None:
         return
     if a.report.is_dir() or not a.report.parent.is_dir():
         raise InputError(f"--report {a.report}: that is a folder, or its folder does not exist")
-    if a.report.exists() and any(Path(s).exists() and a.report.samefile(s) for s in a.streams):
+    paths = (Path("/dev/stdin" if name == "-" else name) for name in a.streams)
+    if a.report.is_file() and any(path.exists() and a.report.samefile(path) for path in paths):
         raise InputError(f"--report {a.report}: that would overwrite a stream")
 
 

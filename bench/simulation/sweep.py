@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -41,6 +41,10 @@ def _executor(scheduler: str | None, lookups: int) -> Iterator[Executor]:
         pool = workers.pool(count) if count > 1 else ThreadPoolExecutor(1)
         try:
             yield pool
+        except BrokenExecutor:
+            raise InputError(
+                "a worker was killed, perhaps for lack of memory: try --limit"
+            ) from None
         finally:
             pool.shutdown(cancel_futures=True)
         return

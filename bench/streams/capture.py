@@ -10,19 +10,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
 from primitive_cache.bench.streams.readers import verbose
 from primitive_cache.bench.streams.splitter import Splitter
-from primitive_cache.envconfig import child_environment
+from primitive_cache.envconfig import child_environment, file_settings
 from primitive_cache.errors import InputError
-from primitive_cache.recordings.jsonl import SOURCE, Batch
+from primitive_cache.recordings.jsonl import SOURCE, Batch, is_header
+from primitive_cache.recordings.textfile import blocks
 from primitive_cache.recordings.writer import Writer
 
 _TICK_SECONDS = 0.1
@@ -63,6 +62,33 @@ def _show(data: bytes) -> None:
         data = data[os.write(sys.stdout.fileno(), data) :]
 
 
+class _Part:
+    """What one process of the command records.
+
+    It is taken out of its folder, since a later process with the same id would write over it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("rb")
+        path.unlink()
+        self.names: dict[int, str] = {}
+
+    def new_batches(self) -> Iterator[Batch]:
+        """Yield those that were added. Close the file if no more can come."""
+        import fcntl
+
+        is_over = False
+        if self.file.tell():  # So the writer has its lock, until it ends in whatever way.
+            with suppress(OSError):
+                fcntl.flock(self.file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                is_over = True
+        while (line := self.file.readline()).endswith(b"\n"):
+            yield Batch.model_validate_json(line)
+        self.file.seek(-len(line), os.SEEK_CUR)
+        if is_over:
+            self.file.close()
+
+
 class _Recording:
     """Takes its lookups from oneDNN's log, until a process of the command records its own caches.
 
@@ -75,9 +101,7 @@ class _Recording:
         self.failure = ""
         self._writer = writer
         self._folder = folder
-        # For each file of the command's: the bytes copied so far, and its keys' names.
-        self._copied: dict[Path, int] = {}
-        self._names: defaultdict[Path, dict[int, str]] = defaultdict(dict)
+        self._parts: list[_Part] = []
         self._is_own = False
 
     def add_log(self, text: str) -> None:
@@ -94,14 +118,11 @@ class _Recording:
                 self.lookups += 1
 
     def flush(self, rss: int | None) -> None:
-        for path in sorted(self._folder.iterdir()):
-            start = self._copied.get(path, 0)
-            if path.stat().st_size > start:
-                with path.open("rb") as file:
-                    file.seek(start)
-                    for line in takewhile(lambda line: line.endswith(b"\n"), file):
-                        self._copy(Batch.model_validate_json(line), self._names[path])
-                        self._copied[path] = start = start + len(line)
+        self._parts += map(_Part, sorted(self._folder.glob("*.jsonl")))
+        for part in self._parts:
+            for batch in part.new_batches():
+                self._copy(batch, part.names)
+        self._parts = [part for part in self._parts if not part.file.closed]
         self._writer.flush(None if self._is_own else rss)
 
     def close(self) -> None:
@@ -109,8 +130,10 @@ class _Recording:
         self._writer.close()
         if error := self._writer.failure:
             self.failure = error.strerror or str(error)
-        elif any(path not in self._copied for path in self._folder.iterdir()):
+        elif not all(part.file.tell() for part in self._parts):
             self.failure = f"a process could write nothing to {self._folder}"
+        for part in self._parts:
+            part.file.close()
 
     def _copy(self, batch: Batch, names: dict[int, str]) -> None:
         writer = self._writer
@@ -161,20 +184,42 @@ def _follow(child: subprocess.Popen[bytes], recording: _Recording) -> None:
     pipe.close()
 
 
-def capture(command: Sequence[str], path: Path) -> tuple[int, int]:
-    """Run `command` without a shell. Return its exit status and the number of lookups recorded."""
+def _is_file_at(name: str, path: Path) -> bool:
+    try:
+        return path.is_file() and path.samefile(Path(name).expanduser())
+    except (OSError, RuntimeError):
+        return False
+
+
+def _check(command: Sequence[str], path: Path) -> None:
     if shutil.which(command[0]) is None:
         raise InputError(f"{command[0]}: no such command, or it is not executable")
+    if any(
+        _is_file_at(word, path) or _is_file_at(word.partition("=")[2], path) for word in command
+    ):
+        first = next(blocks(path, []), None)
+        if first and not is_header(first.text):
+            raise InputError(f"-o {path}: that would overwrite a file that the command names")
+
+
+def _environment(path: Path, folder: str) -> dict[str, str]:
+    # Level 2 means creation and execution in every version. The names for it came with 3.2.
+    changes = dict.fromkeys(("ONEDNN_VERBOSE", "DNNL_VERBOSE", "MKLDNN_VERBOSE"), "2")
+    if _is_file_at(file_settings().warm or "", path):  # It may be replaced before it is read.
+        changes["PRIMITIVE_CACHE_WARM"] = shutil.copyfile(path, f"{folder}/warm")
+    return child_environment(**changes, PRIMITIVE_CACHE_RECORD=f"{folder}/{{pid}}.jsonl")
+
+
+def capture(command: Sequence[str], path: Path) -> tuple[int, int]:
+    """Run `command` without a shell. Return its exit status and the number of lookups recorded."""
+    _check(command, path)
     with tempfile.TemporaryDirectory() as folder:
-        # Level 2 means creation and execution in every version. The names for it came with 3.2.
-        levels = dict.fromkeys(("ONEDNN_VERBOSE", "DNNL_VERBOSE", "MKLDNN_VERBOSE"), "2")
-        environment = child_environment(**levels, PRIMITIVE_CACHE_RECORD=f"{folder}/{{pid}}.jsonl")
+        environment = _environment(path, folder)
         with closing(recording := _Recording(Writer(path), Path(folder))):
             child = subprocess.Popen(command, bufsize=0, stdout=subprocess.PIPE, env=environment)
-            with _forwarding_signals(child):
+            with _forwarding_signals(child), child:  # This waits for it, after an error too.
                 _follow(child, recording)
-    status = child.wait()
-    status = 128 - status if status < 0 else status
+    status = 128 - child.returncode if child.returncode < 0 else child.returncode
     if recording.failure:
         raise InputError(
             f"{path}: the recording is incomplete, because a write failed ({recording.failure}). "

@@ -14,6 +14,7 @@ from primitive_cache.accounting import Memory, memory
 from primitive_cache.ir.key import Key
 from primitive_cache.observe.session import Session, log
 from primitive_cache.recordings import keys
+from primitive_cache.recordings.writer import open_alone
 
 #: The trace holds this many of the latest events.
 CAPACITY = 100_000
@@ -46,6 +47,7 @@ class Profiler(Session):
     def _close(self) -> None:
         dropped = max(self._seen - CAPACITY, 0)
         try:
+            os.close(open_alone(self.path))  # Another process may be recording to it.
             with self.path.open("w", encoding="utf-8") as file:
                 file.write(f'{{"otherData":{{"dropped_events":{dropped}}},"traceEvents":[\n')
                 for index, event in enumerate(self._trace()):

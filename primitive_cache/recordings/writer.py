@@ -48,7 +48,7 @@ class Writer:
         self._source = source
         self._length = 0
         self._begin()
-        self._file: int | None = _open_alone(path)
+        self._file: int | None = open_alone(path)
         if not os.fstat(self._file).st_size:
             self.start_over()
         if self.failure:
@@ -155,7 +155,7 @@ class Writer:
             self.abandon()
 
 
-def _open_alone(path: Path) -> int:
+def open_alone(path: Path) -> int:
     """Open a file as it is, unless a recording is being written to it."""
     file = os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
     if stat.S_ISREG(os.fstat(file).st_mode):

@@ -1,15 +1,22 @@
+import contextlib
 import json
+import os
+import resource
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from primitive_cache.bench.cli import main
 from primitive_cache.bench.streams import readers
-from primitive_cache.bench.streams.capture import Splitter
+from primitive_cache.bench.streams.splitter import Splitter
 from primitive_cache.envconfig import child_environment
+from support import ROOT
 from support.logs import COMMAND, command, log
 
 
@@ -51,21 +58,15 @@ def test_ctrl_c_keeps_what_was_recorded(tmp_path):
     code = f"import time; print({log([8, 9])!r} + 'ready', flush=True); time.sleep(60)"
     arguments = "record", "-o", (path := tmp_path / "run.gz"), "--", sys.executable, "-c", code
     with subprocess.Popen(
-        [*COMMAND, *arguments], stdout=subprocess.PIPE, start_new_session=True
+        [*COMMAND, *arguments],
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A runner may ignore it.
     ) as recorder:
         assert recorder.stdout.readline() == b"ready\n"
         recorder.send_signal(signal.SIGINT)
         assert recorder.wait(30) == 130
     assert (len(readers.read(path)), readers.read(path).warnings) == (2, [])
-
-
-def test_a_missing_command_leaves_the_earlier_recording(tmp_path):
-    (path := tmp_path / "run").write_text("precious")
-    done = command("record", "-o", path, "--", "no-such-command")
-    assert (done.returncode, path.read_text()) == (
-        2,
-        "precious",
-    ) and b"no-such-command" in done.stderr
 
 
 @pytest.mark.parametrize("setup", ["pass", "pc.set_default(pc.PrimitiveCache(size=4))"])
@@ -80,6 +81,138 @@ def test_one_of_ours_is_recorded_with_its_hits(tmp_path, setup):
         [True, True, False, False],
         "primitive-cache",
     )
+
+
+def record(path, *words):
+    return main(["record", "-o", str(path), "--", *map(str, words)])
+
+
+def ours(code):
+    return sys.executable, "-c", f"import os, sys, time, numpy as np, primitive_cache as pc\n{code}"
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "message"),
+    [
+        ("no-such-command", 2, "no-such-command: no such command"),
+        ("./without-shebang", 2, "without-shebang"),
+        ("false", 1, "left as it was"),
+    ],
+)
+def test_a_command_that_makes_no_lookup_leaves_the_earlier_file(
+    tmp_path, monkeypatch, capfd, program, status, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "without-shebang").write_text("echo\n")
+    (tmp_path / "without-shebang").chmod(0o755)
+    (path := tmp_path / "run").write_text("precious")
+    assert (record(path, program), path.read_text()) == (status, "precious")
+    assert message in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["{}", "--input={}"])
+def test_the_commands_own_input_is_not_overwritten(tmp_path, capfd, form):
+    (path := tmp_path / "app.log").write_text(log([8, 9]))
+    assert (record(path, "cat", form.format(path)), path.read_text()) == (2, log([8, 9]))
+    assert "would overwrite" in capfd.readouterr().err
+
+
+def test_a_late_warm_start_still_finds_the_recording_that_is_being_replaced(tmp_path, monkeypatch):
+    (path := tmp_path / "run").write_text(
+        (ROOT / "tests/releases/e5c9e04/network.jsonl").read_text()
+    )
+    monkeypatch.setenv("PRIMITIVE_CACHE_WARM", str(path))
+    code = f"""
+print({log([8])!r}, flush=True)
+while "reorder" not in open(sys.argv[1]).read():
+    time.sleep(0.01)
+sys.exit(pc.stats().entries)"""
+    assert record(path, *ours(code), path) == 7
+
+
+def test_a_process_that_takes_anothers_id_loses_nothing(tmp_path):
+    second = ours("[pc.tanh(np.ones(n, 'f4')) for n in range(1, 10)]")
+    first = f"""
+pc.relu(np.ones(1, 'f4'))
+while "relu\\\\" not in open({str(path := tmp_path / "run")!r}).read():
+    time.sleep(0.01)
+os.execv(sys.executable, {second!r})"""
+    assert record(path, *ours(first)) == 0
+    assert readers.read(path).distinct == 10
+
+
+def test_the_files_of_processes_that_ended_are_closed(tmp_path):
+    code = f"""
+import psutil
+pc.stats()
+for n in range(5):
+    if not os.fork():
+        pc.cached()(int)(n)
+        sys.exit()
+    os.wait()
+deadline, parent = time.monotonic() + 30, f"/proc/{{os.getppid()}}/fd"
+def held():
+    return sum(".jsonl" in os.path.realpath(f"{{parent}}/{{name}}") for name in os.listdir(parent))
+while open({str(path := tmp_path / "run")!r}).read().count("lookups") < 5 or held() > 1:
+    assert time.monotonic() < deadline
+    time.sleep(0.01)"""
+    assert command("record", "-o", path, "--", *ours(code)).returncode == 0
+    assert len(readers.read(path)) == 5
+
+
+def test_kill_9_of_the_whole_group_keeps_the_hits(tmp_path):
+    program = ours("for _ in range(1000): pc.relu(np.ones(3, 'f4'))\ntime.sleep(100)")
+    with subprocess.Popen(
+        [*COMMAND, "record", "-o", path := tmp_path / "run.gz", "--", *program],
+        start_new_session=True,
+        env=child_environment(TMPDIR=str(tmp_path), OMP_NUM_THREADS="1"),
+    ) as recorder:
+        count, deadline = 0, time.monotonic() + 60
+        while count < 1000 and time.monotonic() < deadline:
+            time.sleep(0.05)
+            with contextlib.suppress(ValueError):
+                count = len(readers.read(path))
+        os.killpg(recorder.pid, signal.SIGKILL)
+    stream = readers.read(path)
+    assert (len(stream), stream.missed.sum()) == (1000, 1) and "cut short" in stream.warnings[0]
+
+
+def test_a_full_disk_is_found_before_the_command_starts(tmp_path, capfd):
+    assert record("/dev/full", "touch", tmp_path / "started") == 2
+    assert "No space left" in capfd.readouterr().err and not (tmp_path / "started").exists()
+
+
+def test_a_failed_write_is_an_error_once_the_command_has_ended(tmp_path):
+    (source := tmp_path / "log").write_text(log(range(1, 200)) + "done")
+    done = command(
+        *("record", "-o", tmp_path / "run", "--", "cat", source),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)),
+    )
+    assert (done.returncode, done.stdout) == (2, b"done") and b"Recorded" not in done.stderr
+    assert b"a write failed (File too large). The command ended with status 0" in done.stderr
+
+
+@pytest.mark.parametrize("limit", [0, 2000])
+def test_a_failed_write_in_the_command_is_an_error_too(tmp_path, capfd, limit):
+    code = f"""
+import resource
+sys.stderr = None
+resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+[pc.cached()(int)(n) for n in range(1000)]"""
+    assert record(tmp_path / "run", *ours(code)) == 2
+    assert "the recording is incomplete" in capfd.readouterr().err
+
+
+def test_the_command_is_awaited_when_its_output_cannot_be_passed_on(tmp_path):
+    program = "sh", "-c", 'echo hello; exec 2>&-; sleep 0.5; touch "$0"', tmp_path / "ended"
+    with Path("/dev/full").open("wb") as full:
+        done = subprocess.run(
+            [*COMMAND, "record", "-o", tmp_path / "run", "--", *program],
+            stdout=full,
+            stderr=subprocess.PIPE,
+        )
+    assert done.returncode == 2 and b"No space left" in done.stderr
+    assert (tmp_path / "ended").exists()
 
 
 def test_the_advice_holds_on_pytorch(tmp_path):

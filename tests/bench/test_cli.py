@@ -1,11 +1,15 @@
 import gzip
 import json
+import os
+import subprocess
 
 import pytest
 
 from primitive_cache.bench.cli import main
 from primitive_cache.bench.streams import catalog
-from support.logs import as_json, command, log
+from primitive_cache.envconfig import child_environment
+from support import ROOT, python
+from support.logs import COMMAND, as_json, command, log
 
 
 @pytest.mark.parametrize(
@@ -31,10 +35,10 @@ from support.logs import as_json, command, log
 def test_bad_input_exits_2_and_says_why(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "keys.csv").write_text("key\na\n")
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(SystemExit) as ending:
         raise SystemExit(main(arguments.split()))
     out, err = capsys.readouterr()
-    assert out == "" and message in err
+    assert (ending.value.code, out) == (2, "") and message in err
 
 
 def test_standard_input_may_be_compressed():
@@ -106,3 +110,54 @@ def test_info_shows_the_settings_and_touches_no_recording(tmp_path, monkeypatch,
     monkeypatch.setenv("PRIMITIVE_CACHE_SIZE", "big")
     assert main(["info"]) == 2
     assert "PRIMITIVE_CACHE_SIZE='big'" in capsys.readouterr().err
+
+
+def test_a_live_run_ignores_the_variables_that_name_files(tmp_path):
+    recording = (ROOT / "tests/releases/e5c9e04/network.jsonl").read_text()
+    (path := tmp_path / "run").write_text(recording)
+    variables = {f"PRIMITIVE_CACHE_{name}": str(path) for name in ("WARM", "RECORD", "PROFILE")}
+    done = command("bench", path, "--policy", "off", "--json", env=child_environment(**variables))
+    assert [row["misses"] for row in json.loads(done.stdout)] == [15, 7]
+    assert path.read_text() == recording
+
+
+def test_a_report_does_not_overwrite_standard_input(tmp_path):
+    (path := tmp_path / "keys").write_text("key\na\n")
+    with path.open() as keys:
+        done = command("advise", "-", "--report", path, stdin=keys)
+    assert (done.returncode, path.read_text()) == (2, "key\na\n") and b"overwrite" in done.stderr
+
+
+@pytest.mark.parametrize("closed", [(1,), (2,), (0, 1, 2)], ids=str)
+def test_closed_streams_are_no_error_and_take_no_file(tmp_path, closed):
+    (source := tmp_path / "log").write_text(log([8, 9]) + "the command's own\n")
+    done = command(
+        *("record", "-o", path := tmp_path / "run", "--", "cat", source),
+        preexec_fn=lambda: [os.close(number) for number in closed],
+    )
+    assert done.returncode == 0 and b"Traceback" not in done.stderr
+    assert b"Recorded" not in done.stdout and len(catalog.load(path)) == 2
+
+
+def test_a_reader_that_has_left_ends_it_quietly():
+    read, write = os.pipe()
+    os.close(read)
+    done = subprocess.run([*COMMAND, "bench", "--list"], stdout=write, stderr=subprocess.PIPE)
+    os.close(write)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_on_windows_the_operators_say_so_and_suggest_no_install():
+    done = python(
+        """
+        from types import SimpleNamespace
+        from primitive_cache.backends.onednn.binding import discovery
+        from primitive_cache.bench.cli import main
+        discovery.sys = SimpleNamespace(platform="win32")
+        assert main(["bench"]) == 2
+        pc.relu(rand(3))
+    """,
+        status=1,
+    )
+    messages = [line for line in done.stderr.splitlines() if "rror: " in line]
+    assert [("on Windows" in line, "install" in line) for line in messages] == [(True, False)] * 2

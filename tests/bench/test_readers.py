@@ -122,6 +122,7 @@ def test_tables_as_users_save_them(read, form):
         ("key,nbytes\n,5\n", "line 2: the key is empty"),
         ('key\na\n"b\nc\n', "line 3: unexpected end"),
         (LOG.encode("utf-16-le"), "byte order mark"),
+        ('# mine\n{"format": "primitive-cache-recording", "version": 1}', "header first"),
         (b"PK\x03\x04", "zip archive"),
         (gzip.compress(LOG.encode())[:20] + bytes(200), "damaged|cut short"),
     ],

@@ -38,6 +38,7 @@ def test_onednn_itself_logs_the_same_problems_again():
     """,
         ONEDNN_VERBOSE="2",
     )
+    assert done.stdout.count("wanted ") > 20
     for part in done.stdout.split("wanted ")[1:]:
         wanted, made = part.partition("\n")[0].split(","), verbose.events(part)[-1][2].split(",")
         assert (made[1], made[3], made[7]) == (wanted[1], wanted[3], wanted[7])
@@ -85,3 +86,27 @@ def test_a_difference_within_the_noise_is_a_tie(avoidable, first, verdict):
             [row("a", 1.0, 1.0), row("b", avoidable, first), row("unbounded", 0, 0.5)]
         )[0]
     )
+
+
+def test_keys_whose_data_does_not_fit_are_counted_and_passed_over(tmp_path):
+    with pc.record(path := tmp_path / "run"):
+        x = np.ones((1, 1, 7), np.float32)
+        (
+            pc.interpolate(x, size=12345, mode="linear"),
+            pc.relu(np.ones(54321, np.float32)),
+            pc.tanh(x),
+        )
+    path.write_text(
+        path.read_text().replace("[12345,", "[150000000,").replace("[54321]", "[400000000]")
+    )
+    done = python(
+        f"""
+        import psutil, resource
+        from primitive_cache.bench.cli import main
+        pc.relu(rand(1))
+        limit = psutil.Process().memory_info().data + (300 << 20)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        sys.exit(main(["bench", {str(path)!r}, "--policy", "off"]))
+    """
+    )
+    assert "2 of 3 lookups could not be rebuilt" in done.stderr and "MiB" in done.stderr

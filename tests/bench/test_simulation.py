@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from primitive_cache.bench import simulate
 from primitive_cache.bench.results import Setup
 from primitive_cache.bench.simulation import simulator, sweep
 from primitive_cache.bench.simulation.distances import Curve, reuse_distances
@@ -143,3 +144,29 @@ def test_processes_and_a_dask_cluster_give_equal_results(capsys, monkeypatch):
 def test_smoothing_gives_each_family_one_cost():
     stream = catalog.load("text-embed")
     assert len(np.unique(stream.smoothed().costs)) == 3 < len(np.unique(stream.costs))
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        ("off", 8, None),
+        ("off", "auto", None),
+        ("unbounded", 8, None),
+        ("unbounded", -1, 1000),
+        ("belady", "auto", None),
+        ("belady", 0, None),
+        ("belady", 8, 1000),
+    ],
+    ids=str,
+)
+def test_a_reference_rows_name_is_not_given_to_another_run(setup):
+    policy, size, max_bytes = setup
+    with pytest.raises(ValueError, match=f"policy '{policy}' needs"):
+        simulate("loop", policy=policy, size=size, max_bytes=max_bytes)
+
+
+def test_the_reference_rows_are_what_their_names_say(tmp_path):
+    (path := tmp_path / "keys").write_text("key\n" + "a\nb\nc\n" * 2)
+    setups = ("off", 0), ("unbounded", -1), ("belady", 2), ("belady", -1)
+    rows = [simulate(path, policy=policy, size=size) for policy, size in setups]
+    assert [(row["misses"], row["evictions"]) for row in rows] == [(6, 0), (3, 0), (4, 2), (3, 0)]

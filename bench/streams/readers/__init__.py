@@ -30,6 +30,8 @@ def read(path: str | os.PathLike[str], limit: int | None = None, name: str = "")
             return _read_recording(blocks, collector)
         if not verbose.LINE.search(text) and (header := table.find_header(text)):
             return table.read(blocks, header, collector)
+        if jsonl.FORMAT in text and not verbose.LINE.search(text):
+            raise InputError("is an edited recording: it must be JSON Lines, with its header first")
         if text.startswith("PK\x03\x04"):
             raise InputError("is a zip archive or a spreadsheet: unpack it, or save it as CSV")
         if text.count("\0") > len(text) // 3:
