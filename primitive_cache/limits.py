@@ -16,6 +16,12 @@ def memory_limit(root: Path = Path("/")) -> int:
     return min((psutil.virtual_memory().total, *_cgroup_limits(root)))
 
 
+def resident_bytes() -> int:
+    import psutil
+
+    return psutil.Process().memory_info().rss
+
+
 def require(nbytes: int, what: str) -> None:
     """Raise `MemoryError` unless this process can get `nbytes` more.
 
@@ -26,9 +32,8 @@ def require(nbytes: int, what: str) -> None:
         return
     import psutil
 
-    resident = psutil.Process().memory_info().rss
     try:
-        if nbytes > min(psutil.virtual_memory().available, memory_limit() - resident):
+        if nbytes > min(psutil.virtual_memory().available, memory_limit() - resident_bytes()):
             raise OverflowError
         mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY).close()  # This meets `ulimit`'s limits.
     except (OSError, OverflowError):

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import shutil
@@ -39,6 +40,8 @@ def cache():
 def emulated_cupy(monkeypatch, cache):
     if not shutil.which("g++"):
         pytest.skip("building the CUDA kernels for the host needs g++")
+    with contextlib.suppress(ImportError):
+        import torch  # noqa: F401  Its first import inspects every module, and trips over CuPy's.
     monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
     fake_cupy.log.clear()
     yield fake_cupy

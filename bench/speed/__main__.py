@@ -5,7 +5,7 @@ from pathlib import Path
 
 from primitive_cache.backends.cuda.backend import gpus
 from primitive_cache.bench.cli import info
-from primitive_cache.bench.speed import overheads, policies, sizing_advice
+from primitive_cache.bench.speed import footprints, overheads, policies, sizing_advice
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.errors import InputError, UnsupportedError
 
@@ -20,6 +20,8 @@ def _run(a: argparse.Namespace) -> None:
         overheads.flatness()
         overheads.lookups()
         overheads.caching()
+    elif a.suite == "footprints":
+        footprints.compare()
     elif a.suite == "operators":
         from primitive_cache.bench.speed import operators
 
@@ -57,6 +59,7 @@ def main() -> None:
         "suite",
         choices=(
             "cache",
+            "footprints",
             "operators",
             "examples",
             "torch",

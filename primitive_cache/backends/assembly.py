@@ -83,9 +83,16 @@ class Assembly(ABC):
         zero = self.constant(0, src.dtype)
         return self.source(zero.broadcast((rows, 1))), self.source(zero.broadcast((outputs, 1)))
 
-    def zero(self, tensor: Tensor) -> None:
+    def fill(self, tensor: Tensor, value: float) -> None:
         if tensor.size:
-            self.copy(self.constant(0, tensor.dtype).broadcast(tensor.shape), tensor)
+            self.copy(self.constant(value, tensor.dtype).broadcast(tensor.shape), tensor)
+
+    def pad(self, src: Tensor, dst: Tensor, axis: int, before: int, value: float = 0) -> None:
+        """Copy as much of `src` as fits into `dst`, from `before` on. The rest gets `value`."""
+        inside = min(src.shape[axis], dst.shape[axis] - before)
+        self.fill(dst.narrow(axis, 0, before), value)
+        self.copy(src.narrow(axis, 0, inside), dst.narrow(axis, before, inside))
+        self.fill(dst.narrow(axis, before + inside, dst.shape[axis] - before - inside), value)
 
     def deliver(self) -> None:
         """Add the copies that `target` promised."""
@@ -94,8 +101,7 @@ class Assembly(ABC):
 
 
 def fill(p: Assembly, d: Fill) -> None:
-    if d.dst.size:
-        p.copy(p.constant(d.value, d.dst.dtype).broadcast(d.dst.shape), d.dst)
+    p.fill(d.dst, d.value)
 
 
 def copy(p: Assembly, d: Copy) -> None:

@@ -114,26 +114,3 @@ def test_evicted_primitives_leave_no_code_behind(call):
             left.append(code_bytes())
         assert full > left[1] == left[0], (full, left)
     """)
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        "conv(x[:, :, : 2 + n % 20, : 2 + n // 20])",
-        "linear(x.reshape(-1, 64)[: n + 1])",
-        "pc.softmax(x.reshape(-1, 64)[: n + 1])",
-    ],
-)
-def test_size_estimates_are_within_a_factor_of_two_of_rss(call):
-    python(f"""
-        import psutil
-        x = np.ones((1, 24, 24, 64), "f4").transpose(0, 3, 1, 2) if "conv" in {call!r} else np.ones((400, 64), "f4")
-        conv, linear = pc.Conv2d(rand(64, 64, 3, 3), padding=1), pc.Linear(rand(256, 64))
-        pc.set_default(pc.PrimitiveCache(size=-1))
-        for n in range(300, -1, -1):
-            {call}
-            if n == 300:
-                before = psutil.Process().memory_info().rss
-        ratio = (psutil.Process().memory_info().rss - before) / pc.stats().nbytes
-        assert 0.5 < ratio < 2, ratio
-    """)

@@ -34,6 +34,7 @@ class Program(Assembly):
         self.lib = lib
         self._steps: list[tuple[Step, MemoryDesc]] = []
         self._descs: list[PrimitiveDesc] = []
+        self._nbytes = 0
         self._layouts: dict[object, MemoryDesc] = {}
         self._reorders: dict[object, tuple[PrimitiveDesc, Handle]] = {}
         self._packing: _Packing | None = None
@@ -110,7 +111,7 @@ class Program(Assembly):
             constants=bytes(self.constants),
             packing=self._packing,
             implementation=" ".join(f"{c.kind},{c.implementation}" for c in self._descs),
-            nbytes=footprint.of_plan(self._descs, len(self._steps), sweeps) + len(self.constants),
+            nbytes=self._nbytes + footprint.of_plan(len(self._steps), sweeps) + len(self.constants),
         )
 
     def _buffer(self, given: Tensor | Buffer) -> Buffer:
@@ -120,7 +121,9 @@ class Program(Assembly):
 
     def _compile(self, desc: PrimitiveDesc) -> Handle:
         self._descs.append(desc)
-        return desc.create_primitive()
+        primitive, nbytes = footprint.create(desc)
+        self._nbytes += nbytes
+        return primitive
 
     def _append(
         self,

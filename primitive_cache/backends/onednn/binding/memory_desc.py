@@ -17,9 +17,11 @@ def data_type_of(dtype: str) -> DataType:
 class MemoryDesc:
     """A shape, a data type and a layout."""
 
-    __slots__ = ("_as_parameter_", "_handle", "_lib")
+    __slots__ = ("_as_parameter_", "_handle", "_lib", "shape")
 
-    def __init__(self, lib: Library, handle: Handle) -> None:
+    def __init__(self, lib: Library, handle: Handle, shape: Dims = ()) -> None:
+        #: Empty for one that oneDNN made.
+        self.shape = shape
         self._lib = lib
         self._handle = handle
         self._as_parameter_ = handle._as_parameter_
@@ -27,7 +29,9 @@ class MemoryDesc:
     @classmethod
     def strided(cls, lib: Library, tensor: Tensor) -> MemoryDesc:
         args = tensor.ndim, tensor.shape, data_type_of(tensor.dtype), tensor.strides
-        return cls(lib, lib.new("memory_desc", "memory_desc_create_with_strides", *args))
+        return cls(
+            lib, lib.new("memory_desc", "memory_desc_create_with_strides", *args), tensor.shape
+        )
 
     @classmethod
     def tagged(
@@ -35,7 +39,7 @@ class MemoryDesc:
     ) -> MemoryDesc:
         """Return a layout by its format tag. The default lets a primitive choose."""
         args = len(shape), shape, data_type, tag
-        return cls(lib, lib.new("memory_desc", "memory_desc_create_with_tag", *args))
+        return cls(lib, lib.new("memory_desc", "memory_desc_create_with_tag", *args), shape)
 
     @property
     def nbytes(self) -> int:

@@ -29,6 +29,7 @@ class PrimitiveDesc:
         """Call `dnnl_<kind>_primitive_desc_create` with `args` between engine and attributes."""
         self.lib = lib
         self.kind = kind
+        self.post_ops = post_ops
         attributes = lib.new("primitive_attr", "primitive_attr_create")
         # With the library's own scratchpad, threads that share a primitive corrupt each other.
         lib.call("primitive_attr_set_scratchpad_mode", attributes, Setting.scratchpad_mode_user)
@@ -40,7 +41,7 @@ class PrimitiveDesc:
         engine = lib.engine
         args = (args[0], engine, args[1], engine) if kind == "reorder" else (engine, *args)
         # Moving on to the next implementation reads the arguments again, a forward hint above all.
-        self._args = args
+        self.args = args
         self._handle = lib.new("primitive_desc", f"{kind}_primitive_desc_create", *args, attributes)
         self._as_parameter_ = self._handle._as_parameter_
         self.implementation = self._implementation()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 
 from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Prop
@@ -47,6 +48,9 @@ def convolution(p: Program, d: Convolution) -> None:
     bias = d.epilogue.bias and p.source(d.epilogue.bias)
     residual = d.epilogue.residual and p.source(d.epilogue.residual, order)
     last, free, plain = _layouts(p, d.src.ndim)
+    if quirks.has_wide_edge(d.window):
+        src, window = quirks.without_edge(p, d.src, d.window)
+        d = replace(d, src=src, window=window)
 
     def chooser(layout: Callable[[Tensor], MemoryDesc | None]) -> Chooser:
         def choose() -> PrimitiveDesc:
@@ -94,7 +98,7 @@ def _transposed(p: Program, d: Convolution) -> None:
         if dst.shape[axis] >= end + step:  # oneDNN refuses an output with room for a further step.
             reached = reached.narrow(axis, 0, max(end, 0))
     if reached != dst:
-        p.zero(dst)
+        p.fill(dst, 0)
 
     def chooser(layout: Callable[[Tensor], MemoryDesc | None]) -> Chooser:
         args = layout(reached), p.any_layout(weight), layout(d.src), *geometry(d.window), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
@@ -35,7 +36,10 @@ def pooling(p: Program, d: Pooling) -> None:
     kernel, order = d.window.kernel, channels_last(d.src.ndim)
     is_small = prod(kernel) <= MOST_TERMS
     overhangs = any(a > b for a, b in zip(d.window.after, d.window.before, strict=True))
-    has_own_divisor = d.kind == "avg" and (overhangs or d.divisor is not None)
+    if d.kind == "avg":
+        has_own_divisor = overhangs or d.divisor is not None
+    else:
+        has_own_divisor = quirks.has_wide_edge(d.window)  # oneDNN will see no padding there.
     if d.kind == "max" or (is_small and not has_own_divisor):
         _slide(p, d.kind, d.src, p.target(d.dst, order), d.window)
         return
@@ -71,6 +75,8 @@ def adaptive(p: Program, d: AdaptivePooling) -> None:
 
 
 def _slide(p: Program, kind: str, src: Tensor, dst: Tensor, window: Window) -> None:
+    if quirks.has_wide_edge(window):
+        src, window = quirks.without_edge(p, src, window, -math.inf if kind == "max" else 0)
     src = p.source(src, channels_last(src.ndim), dst.dtype)
     kernel, stride, dilation, before, after = window
     desc = PrimitiveDesc(
@@ -95,11 +101,8 @@ def _means_along(p: Program, src: Tensor, axis: int, count: int, window: Window)
     if length <= MOST_TERMS:
         return _means(p, src, src.narrow(axis, 0, count), windows.along(window, axis - 2))
     reach = (count - 1) * stride + length
-    inside = min(src.shape[axis], reach - before)
     padded = p.temporary(src.narrow(axis, 0, reach)._replace(dtype="float32"), src.order_from(axis))
-    p.zero(padded.narrow(axis, 0, before))
-    p.copy(src.narrow(axis, 0, inside), padded.narrow(axis, before, inside))
-    p.zero(padded.narrow(axis, before + inside, reach - before - inside))
+    p.pad(src, padded, axis, before)
     if count * length <= _MOST_OVERLAP * reach:
         boxes = [range(start, start + length) for start in range(0, count * stride, stride)]
         sums = _box_sums(p, padded, axis, boxes)
@@ -117,7 +120,7 @@ def _box_sums(p: Program, src: Tensor, axis: int, boxes: Sequence[range]) -> Ten
         by_length[len(box)].append((box.start, index))
     shortest, longest = min(by_length), max(by_length)
     gathered = p.temporary(src.like((len(boxes), longest, width)))
-    p.zero(gathered.narrow(1, shortest, longest - shortest))
+    p.fill(gathered.narrow(1, shortest, longest - shortest), 0)
     row_bytes = width * src.itemsize
     for length, places in by_length.items():
         sweep = [(start * row_bytes, index * longest * row_bytes) for start, index in places]
@@ -132,7 +135,7 @@ def _sliding_sums(p: Program, src: Tensor, axis: int, length: int) -> Tensor:
     order, size = src.order_from(axis), src.shape[axis]
     count = size - length + 1
     sums, spare = p.temporary(src.narrow(axis, 0, count), order), p.temporary(src, order)
-    p.zero(sums)
+    p.fill(sums, 0)
     for run in (1 << bit for bit in range(length.bit_length())):
         if length & run:
             combine(p, Alg.binary_add, sums, src.narrow(axis, length % run, count), sums)

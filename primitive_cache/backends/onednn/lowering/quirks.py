@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from primitive_cache.backends.assembly import Assembly
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.ir.tensors import Tensor
+from primitive_cache.ir.tensors import Tensor, channels_last
 from primitive_cache.ir.windows import Window
 
 _WIDEST_UNROLLED = 256
+_WIDEST_EDGE = 3
 
 Chooser = Callable[[], PrimitiveDesc]
 
@@ -66,3 +68,22 @@ def for_convolution(
 def for_pooling(desc: PrimitiveDesc, window: Window) -> PrimitiveDesc:
     """The generated code repeats itself once per column of the kernel."""
     return _skip(desc, lambda name: name.startswith("jit") and window.kernel[-1] > _WIDEST_UNROLLED)
+
+
+def has_wide_edge(window: Window) -> bool:
+    """Whether many outputs of a row reach into the padding.
+
+    oneDNN generates code for each of those: up to 50 MiB for one convolution.
+    """
+    return max(window.before[-1], window.after[-1]) > _WIDEST_EDGE * window.stride[-1]
+
+
+def without_edge(
+    p: Assembly, src: Tensor, window: Window, value: float = 0
+) -> tuple[Tensor, Window]:
+    """Return a copy of `src` whose rows hold their padding, and the window to slide over that."""
+    axis, before, after = src.ndim - 1, window.before, window.after
+    width = before[-1] + src.shape[axis] + after[-1]
+    padded = p.temporary(src.narrow(axis, 0, width), channels_last(src.ndim))
+    p.pad(src, padded, axis, before[-1], value)
+    return padded, window._replace(before=(*before[:-1], 0), after=(*after[:-1], 0))
