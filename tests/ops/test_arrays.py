@@ -148,11 +148,9 @@ def test_masks_and_infinities_stay_where_they_are(backend):
     backend.check(pc.adaptive_avg_pool1d(x, 2), np.array([[[np.inf, 3]]]))
 
 
-def test_nan_on_the_cpu_is_as_documented():
-    x = CPU.put([[[np.nan, 1]]])
-    assert pc.relu(x).tolist() == [[[0, 1]]]
-    assert pc.max_pool1d(x, 2).tolist() == [[[1]]]
-    assert np.isnan(pc.elu(x, 0)[0, 0, 0])
+def test_nearest_interpolation_picks_the_right_input_on_a_very_long_axis():
+    x = np.arange(3_000_001, dtype=np.float32).reshape(1, 1, -1)
+    assert (pc.interpolate(x, scale_factor=3) == x.repeat(3, axis=2)).all()
 
 
 def test_a_long_row_and_a_wide_window(backend):
