@@ -7,7 +7,7 @@ import pytest
 
 import primitive_cache as pc
 from primitive_cache.backends.lookup import BACKENDS
-from primitive_cache.backends.onednn.lowering import normalization, pooling, reduction
+from primitive_cache.backends.onednn.lowering import normalization, pooling, quirks, reduction
 from primitive_cache.ir.dtypes import numpy_dtype
 from primitive_cache.ops import pooling as pooling_rules
 from support import python, reference
@@ -121,7 +121,7 @@ def test_only_flat_rows_pay_for_a_second_normalization():
     assert kinds == ["layer_normalization"] * 2 + ["binary", "layer_normalization"]
 
 
-SUMS = [label for label in CASES if re.search("avg|sum|mean|softmax|layer_norm|area", label)]
+SUMS = [label for label in CASES if re.search("pool|sum|mean|softmax|layer_norm|area", label)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -135,6 +135,8 @@ def test_the_ways_for_long_sums_on_random_small_cases(monkeypatch, request, labe
         (reduction, "_FOLDED_TERMS", 3),
         (pooling, "MOST_TERMS", 1),
         (pooling, "_MOST_OVERLAP", 1),
+        (quirks, "_WIDEST_EDGE", 0),
+        (quirks, "_MOST_EDGE_TAPS", -1),
         (pooling_rules, "_LARGE_WINDOW", 1),
         (normalization, "_LONGEST_ROW", 1),
     ):

@@ -13,6 +13,7 @@ from primitive_cache.backends.onednn.plan import OneDnnPlan, address
 from primitive_cache.ir.descriptors import LayerNorm, Softmax
 
 _ROUNDING, _TOLERANCE = 2**-24, 5e-5
+_FEW_ROWS = 8  # Up to here, Python's lists are faster than NumPy.
 
 
 class _Checked:
@@ -71,10 +72,17 @@ class Centering(_Checked):
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         statistics = np.empty((2, self._rows), np.float32)
         out = self._run((*arrays, statistics), out)
-        means, variances = statistics[0], statistics[1]
-        safe = self._most_deviations * (variances.item(variances.argmin()) + self._eps) ** 0.5
-        if means.item(means.argmax()) <= safe and -safe <= means.item(means.argmin()):
+        if self._rows <= _FEW_ROWS:
+            means, variances = statistics.tolist()
+            lowest, highest, least = min(means), max(means), min(variances)
+        else:
+            means, variances = statistics[0], statistics[1]
+            lowest, highest = means.item(means.argmin()), means.item(means.argmax())
+            least = variances.item(variances.argmin())
+        safe = self._most_deviations * (least + self._eps) ** 0.5
+        if -safe <= lowest and highest <= safe:
             return out
+        means, variances = statistics
         with np.errstate(all="ignore"):
             if not (abs(means) > self._most_deviations * np.sqrt(variances + self._eps)).any():
                 return out

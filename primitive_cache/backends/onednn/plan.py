@@ -139,7 +139,7 @@ class OneDnnPlan:
         self._dtype = numpy_dtype(dst.dtype)
         self._shape = dst.shape
         self._strides = tuple(stride * dst.itemsize for stride in dst.strides)
-        self._is_plain = dst.is_dense()
+        self._is_plain = dst.is_dense() and dst.nbytes < _ALIGNED_FROM
         self._dst_bytes = dst.nbytes
         self._frames: deque[_Frame] = deque(maxlen=_FRAMES_KEPT)
         self._workspaces = _shared.setdefault(None, _Workspaces())
@@ -149,33 +149,28 @@ class OneDnnPlan:
 
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         if out is None:
-            out = self.allocate()
+            out = np.empty(self._shape, self._dtype) if self._is_plain else self._allocate()
         addresses = []
         for array in arrays:  # A comprehension would cost a call on Python 3.11.
             addresses.append(0 if array is None else _word_at(id(array) + _DATA).value)  # noqa: PERF401
         self.run(addresses, _word_at(id(out) + _DATA).value)
         return out
 
-    def allocate(self) -> NDArray[Any]:
-        if self._dst_bytes >= _ALIGNED_FROM:
-            block = np.empty(self._dst_bytes + ALIGNMENT, np.uint8)
-            start = -_word_at(id(block) + _DATA).value % ALIGNMENT
-            return np.ndarray(self._shape, self._dtype, block, start, self._strides)
-        if self._is_plain:
-            return np.empty(self._shape, self._dtype)
-        return np.ndarray(self._shape, self._dtype, None, 0, self._strides)
+    def _allocate(self) -> NDArray[Any]:
+        if self._dst_bytes < _ALIGNED_FROM:
+            return np.ndarray(self._shape, self._dtype, None, 0, self._strides)
+        block = np.empty(self._dst_bytes + ALIGNMENT, np.uint8)
+        start = -_word_at(id(block) + _DATA).value % ALIGNMENT
+        return np.ndarray(self._shape, self._dtype, block, start, self._strides)
 
-    def run(self, inputs: Sequence[int], output: int) -> None:
+    def run(self, inputs: Sequence[int], output: int, frame: _Frame | None = None) -> None:
         """Run on raw addresses. The caller keeps their memory alive."""
-        try:
-            frame = self._frames.pop()
-        except IndexError:
-            with forking.native_code():  # A first run may set up oneDNN's statics.
-                self._run(_Frame(self._lib, self._steps), inputs, output)
-        else:
-            self._run(frame, inputs, output)
-
-    def _run(self, frame: _Frame, inputs: Sequence[int], output: int) -> None:
+        if frame is None:
+            try:
+                frame = self._frames.pop()
+            except IndexError:
+                with forking.native_code():  # A first run may set up oneDNN's statics.
+                    return self.run(inputs, output, _Frame(self._lib, self._steps))
         # The workspace is taken, not borrowed: a signal handler may run an operator meanwhile.
         workspaces = self._workspaces
         space, workspaces.idle = workspaces.idle, None

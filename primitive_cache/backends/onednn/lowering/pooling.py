@@ -39,7 +39,7 @@ def pooling(p: Program, d: Pooling) -> None:
     if d.kind == "avg":
         has_own_divisor = overhangs or d.divisor is not None
     else:
-        has_own_divisor = quirks.has_wide_edge(d.window)  # oneDNN will see no padding there.
+        has_own_divisor = quirks.has_costly_edge(d.window)  # oneDNN will see no padding there.
     if d.kind == "max" or (is_small and not has_own_divisor):
         _slide(p, d.kind, d.src, p.target(d.dst, order), d.window)
         return
@@ -75,7 +75,7 @@ def adaptive(p: Program, d: AdaptivePooling) -> None:
 
 
 def _slide(p: Program, kind: str, src: Tensor, dst: Tensor, window: Window) -> None:
-    if quirks.has_wide_edge(window):
+    if quirks.has_costly_edge(window):
         src, window = quirks.without_edge(p, src, window, -math.inf if kind == "max" else 0)
     src = p.source(src, channels_last(src.ndim), dst.dtype)
     kernel, stride, dilation, before, after = window

@@ -12,6 +12,7 @@ from primitive_cache.ir.windows import Window
 
 _WIDEST_UNROLLED = 256
 _WIDEST_EDGE = 3
+_MOST_EDGE_TAPS = 2048
 
 Chooser = Callable[[], PrimitiveDesc]
 
@@ -76,6 +77,12 @@ def has_wide_edge(window: Window) -> bool:
     oneDNN generates code for each of those: up to 50 MiB for one convolution.
     """
     return max(window.before[-1], window.after[-1]) > _WIDEST_EDGE * window.stride[-1]
+
+
+def has_costly_edge(window: Window) -> bool:
+    """The same for pooling, whose code is shorter, and which takes no longer than a copy."""
+    outputs = max(window.before[-1], window.after[-1]) // window.stride[-1]
+    return has_wide_edge(window) and outputs * window.kernel[-1] > _MOST_EDGE_TAPS
 
 
 def without_edge(
