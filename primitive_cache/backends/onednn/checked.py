@@ -73,8 +73,8 @@ class Centering(_Checked):
         statistics = np.empty((2, self._rows), np.float32)
         out = self._run((*arrays, statistics), out)
         if self._rows <= _FEW_ROWS:
-            means, variances = statistics.tolist()
-            lowest, highest, least = min(means), max(means), min(variances)
+            listed = statistics.tolist()
+            lowest, highest, least = min(listed[0]), max(listed[0]), min(listed[1])
         else:
             means, variances = statistics[0], statistics[1]
             lowest, highest = means.item(means.argmin()), means.item(means.argmax())
@@ -82,9 +82,9 @@ class Centering(_Checked):
         safe = self._most_deviations * (least + self._eps) ** 0.5
         if -safe <= lowest and highest <= safe:
             return out
-        means, variances = statistics
         with np.errstate(all="ignore"):
-            if not (abs(means) > self._most_deviations * np.sqrt(variances + self._eps)).any():
+            means, deviations = statistics[0], np.sqrt(statistics[1] + self._eps)
+            if not (abs(means) > self._most_deviations * deviations).any():
                 return out
         src, *others = arrays
         memory = np.empty(self._span, np.float32)
