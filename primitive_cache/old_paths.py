@@ -6,6 +6,10 @@ import importlib
 import sys
 
 _MOVED = {
+    "primitive_cache.bench.simulator": "primitive_cache.bench.simulation.simulator",
+    "primitive_cache.cache": "primitive_cache.caching.cache",
+    "primitive_cache.context": "primitive_cache.caching.context",
+    "primitive_cache.memoize": "primitive_cache.caching.memoize",
     "primitive_cache.ledger": "primitive_cache.caching.ledger",
     "primitive_cache.torch.kernels": "primitive_cache.torch.replacement",
 }

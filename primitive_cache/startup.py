@@ -58,6 +58,13 @@ def _observe(files: envconfig.FileSettings) -> None:
         return
     from primitive_cache.observe.profiler import Profiler
     from primitive_cache.observe.recorder import Recorder
+    from primitive_cache.recordings import warmup
+
+    if files.profile and files.warm:
+        target = Profiler(files.profile).path.resolve()
+        if any(path.resolve() == target for path in warmup.matching(files.warm)):
+            _log.warning("PRIMITIVE_CACHE_PROFILE: it would replace the recording %s", target)
+            files.profile = None
 
     for name, kind, path in (
         ("RECORD", Recorder, files.record),

@@ -130,3 +130,10 @@ def test_the_variables_with_forked_workers_and_a_restart(tmp_path):
     assert len(traces) == 2
     (tmp_path / "run-1.jsonl").write_text("damaged")
     assert "run-1.jsonl" in python("assert pc.stats().entries == 2", **variables).stderr
+
+
+def test_a_profile_does_not_replace_the_recording_that_warms(path):
+    done = python(
+        "pc.relu(rand(3))", PRIMITIVE_CACHE_WARM=str(path), PRIMITIVE_CACHE_PROFILE=str(path)
+    )
+    assert "would replace the recording" in done.stderr and len(readers.read(path)) == 20

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import sys
+import tempfile
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -49,5 +50,12 @@ def write_report(
     from primitive_cache.bench.report import page
 
     say("Plotting...")
-    path.write_text(page.render(parts, scheduler), encoding="utf-8")
+    html = page.render(parts, scheduler)
+    if path.is_file():  # A write that fails must leave the earlier report.
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as folder:
+            (draft := Path(folder, "report")).write_text(html, encoding="utf-8")
+            shutil.copymode(path, draft)
+            draft.replace(path.resolve())
+    else:
+        path.write_text(html, encoding="utf-8")
     say(f"Wrote {path}")

@@ -20,6 +20,7 @@ from primitive_cache.bench.streams.readers import verbose
 from primitive_cache.bench.streams.splitter import Splitter
 from primitive_cache.envconfig import child_environment, file_settings
 from primitive_cache.errors import InputError
+from primitive_cache.recordings import warmup
 from primitive_cache.recordings.jsonl import SOURCE, Batch, is_header
 from primitive_cache.recordings.textfile import blocks
 from primitive_cache.recordings.writer import Writer
@@ -205,8 +206,11 @@ def _check(command: Sequence[str], path: Path) -> None:
 def _environment(path: Path, folder: str) -> dict[str, str]:
     # Level 2 means creation and execution in every version. The names for it came with 3.2.
     changes = dict.fromkeys(("ONEDNN_VERBOSE", "DNNL_VERBOSE", "MKLDNN_VERBOSE"), "2")
-    if _is_file_at(file_settings().warm or "", path):  # It may be replaced before it is read.
-        changes["PRIMITIVE_CACHE_WARM"] = shutil.copyfile(path, f"{folder}/warm")
+    warm = warmup.matching(file_settings().warm or "")
+    if any(_is_file_at(str(file), path) for file in warm):  # It may be replaced before it is read.
+        for number, file in enumerate(warm):
+            shutil.copyfile(file, f"{folder}/warm{number}")
+        changes["PRIMITIVE_CACHE_WARM"] = f"{folder}/warm{{pid}}"
     return child_environment(**changes, PRIMITIVE_CACHE_RECORD=f"{folder}/{{pid}}.jsonl")
 
 

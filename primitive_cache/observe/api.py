@@ -30,10 +30,12 @@ def profile(path: str | os.PathLike[str]) -> Iterator[None]:
     """Write a Chrome trace of the block to `path`, for Perfetto."""
     from primitive_cache.observe.profiler import Profiler
 
+    context.current()  # As above.
     profiler = Profiler(path)
     try:
         profiler.start()
         yield
+        profiler.replaces_anyway = True
     finally:
         profiler.stop()
 

@@ -47,6 +47,12 @@ class Profiler(Session):
     def _close(self) -> None:
         dropped = max(self._seen - CAPACITY, 0)
         try:
+            if (
+                not (self._seen or self.replaces_anyway)
+                and self.path.is_file()
+                and self.path.stat().st_size
+            ):
+                return
             os.close(open_alone(self.path))  # Another process may be recording to it.
             with self.path.open("w", encoding="utf-8") as file:
                 file.write(f'{{"otherData":{{"dropped_events":{dropped}}},"traceEvents":[\n')

@@ -37,8 +37,6 @@ class Recorder(Session):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
-        #: Whether to replace an earlier recording even if there was no lookup.
-        self.replaces_anyway = False
         self._writer: Writer | None = None
         self._forget()
 

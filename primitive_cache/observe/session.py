@@ -21,6 +21,8 @@ class Session(events.Listener, ABC):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._template = os.fspath(path)
         self._folder = Path.cwd()
+        #: Whether to replace an earlier file even if there was no event.
+        self.replaces_anyway = False
 
     @property
     def path(self) -> Path:

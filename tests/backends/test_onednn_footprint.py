@@ -11,6 +11,8 @@ from support import python
     "name",
     [
         "conv2d 3x3, 64",
+        "conv1d 3 over 100,000",
+        "conv_transpose1d 100",
         "Linear 384 to 1,536",
         "softmax over 100",
         "layer_norm over 16,000",
@@ -50,6 +52,8 @@ LIMIT = """
     [
         "pc.avg_pool1d(rand(1, 1, 200_000), 100_000, 1, 50_000)",
         "pc.adaptive_avg_pool1d(rand(1, 1, 100_000), 30_001)",
+        "pc.conv_transpose1d(rand(1, 16, 4), rand(16, 16, 3), stride=4096)",
+        "pc.conv_transpose1d(rand(1, 16, 1), rand(16, 16, 4000))",
         "pc.layer_norm(rand(1, 4_000_000), 4_000_000)",
         "pc.conv1d(rand(1, 16, 3000), rand(16, 16, 1001), padding=1000)",
     ],

@@ -117,11 +117,14 @@ def test_the_commands_own_input_is_not_overwritten(tmp_path, capfd, form):
     assert "would overwrite" in capfd.readouterr().err
 
 
-def test_a_late_warm_start_still_finds_the_recording_that_is_being_replaced(tmp_path, monkeypatch):
-    (path := tmp_path / "run").write_text(
+@pytest.mark.parametrize("name", ["run1", "run{pid}"])
+def test_a_late_warm_start_still_finds_the_recording_that_is_being_replaced(
+    tmp_path, monkeypatch, name
+):
+    (path := tmp_path / "run1").write_text(
         (ROOT / "tests/releases/e5c9e04/network.jsonl").read_text()
     )
-    monkeypatch.setenv("PRIMITIVE_CACHE_WARM", str(path))
+    monkeypatch.setenv("PRIMITIVE_CACHE_WARM", str(tmp_path / name))
     code = f"""
 print({log([8])!r}, flush=True)
 while "reorder" not in open(sys.argv[1]).read():

@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import resource
 import subprocess
 
 import pytest
@@ -161,3 +162,12 @@ def test_on_windows_the_operators_say_so_and_suggest_no_install():
     )
     messages = [line for line in done.stderr.splitlines() if "rror: " in line]
     assert [("on Windows" in line, "install" in line) for line in messages] == [(True, False)] * 2
+
+
+def test_a_report_that_cannot_be_written_leaves_the_earlier_one(tmp_path):
+    (path := tmp_path / "report.html").write_text("earlier")
+    done = command(
+        *("advise", "loop", "--limit", "50", "--report", path),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
+    )
+    assert (done.returncode, path.read_text(), len(list(tmp_path.iterdir()))) == (2, "earlier", 1)

@@ -61,3 +61,10 @@ def test_a_profile_never_replaces_a_recording_under_way(tmp_path):
             pass
         done = python("pc.relu(rand(5))", PRIMITIVE_CACHE_PROFILE=str(path))
     assert "profile was not written" in done.stderr and len(readers.read(path)) == 1
+
+
+def test_a_block_that_fails_at_once_leaves_the_earlier_trace(tmp_path):
+    (path := tmp_path / "trace").write_text("earlier")
+    with pytest.raises(KeyError), pc.profile(path):
+        raise KeyError
+    assert path.read_text() == "earlier"

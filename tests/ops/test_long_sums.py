@@ -88,10 +88,10 @@ def test_average_pooling(make, name, shape, args):
     assert_close(getattr(pc, name)(x, *args), expected)
 
 
-@pytest.mark.parametrize("length", [16_384, 16_385, 1_000_003])
+@pytest.mark.parametrize("length", [8192, 16_384, 16_385, 1_000_003])
 def test_softmax(length):
-    x = np.full((2, length), 0.7, np.float32)
-    x[:, 5] = 1, 15  # In the second row, each other term is below the sum's last bit.
+    x = np.full((3, length), 0.7, np.float32)
+    x[:, 0] = 1, 15, 17.34  # In the last rows, each other term is about the sum's last bit.
     expected = reference.softmax(x.astype(np.float64), 1)
     assert_close(pc.softmax(x), expected)
     np.testing.assert_allclose(pc.log_softmax(x), np.log(expected), rtol=0, atol=1e-4)

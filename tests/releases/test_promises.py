@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,12 @@ def test_every_public_name_takes_what_it_took(release):
             assert present[name][: len(parameters)] == parameters, name
             added = present[name][len(parameters) :]
             assert all(default or kind.startswith("VAR_") for _, kind, default in added), name
+
+
+def test_a_pickled_reference_to_any_public_name_opens(release):
+    pytest.importorskip("torch")
+    for name, module, inner in promised(release / "pickled_names.jsonl"):
+        assert pickle.loads(f"c{module}\n{inner}\n.".encode()) is pkgutil.resolve_name(name)
 
 
 def test_every_flag_is_there(release):

@@ -61,7 +61,7 @@ def create(desc: PrimitiveDesc) -> tuple[Handle, int]:
     geometry = [arg for arg in desc.args if type(arg) is tuple]
     nbytes, width = of_primitive(desc.kind, desc.implementation), 0
     if "convolution" in desc.kind:
-        nbytes += _convolution(desc, shapes[1], *geometry[:3])
+        nbytes += _convolution(desc, shapes, *geometry[:3])
         width = (shapes[1][-1] - 1) * (geometry[1][-1] + 1) + 1
     elif desc.kind == "pooling_forward" and desc.implementation.startswith("jit"):
         width = geometry[1][-1]
@@ -79,8 +79,11 @@ def create(desc: PrimitiveDesc) -> tuple[Handle, int]:
     return primitive, max(nbytes, growth)
 
 
-def _convolution(desc: PrimitiveDesc, weight: Dims, stride: Dims, gaps: Dims, before: Dims) -> int:
-    name, kernel = desc.implementation, weight[-len(stride) :]
+def _convolution(
+    desc: PrimitiveDesc, shapes: list[Dims], stride: Dims, gaps: Dims, before: Dims
+) -> int:
+    name, weight = desc.implementation, shapes[1]
+    kernel, width, steps = weight[-len(stride) :], shapes[0][-1], shapes[-1][-1]
     if name.startswith("jit:avx512"):  # Unrolled over a row of the kernel, and a vector of inputs.
         inputs = weight[-len(stride) - (2 if "backward_data" in desc.kind else 1)]
         return min(kernel[-1], 128) * min(inputs, 16) * 130
@@ -88,10 +91,13 @@ def _convolution(desc: PrimitiveDesc, weight: Dims, stride: Dims, gaps: Dims, be
         # A table of the kernel's taps for each row that reaches into the padding.
         rows = prod(2 * pad // step + 1 for pad, step in zip(before[:-1], stride, strict=False))
         return (rows + 2) * prod(kernel) * 30
-    if name.startswith("brg_conv_bwd"):  # A kernel for each output that lacks some inputs.
-        edge = (kernel[-1] - 1) * (gaps[-1] + 1) - before[-1]
-        return max(edge, 0) * kernel[-1] * 250
-    return 0
+    # The others have tables with a place for each output of a row.
+    if name.startswith("brg_conv_bwd"):  # Also a kernel for each set of taps that has inputs.
+        taps = kernel[-1] - 1 - before[-1] // (gaps[-1] + 1)
+        return width * 16 + (36 << 10) * max(min(taps, steps), 0)
+    if name.startswith("brgconv_strided"):
+        return steps * 32
+    return steps * 16 if name.startswith(("brg_conv_fwd", "brgconv:")) else 0
 
 
 def _measured(desc: PrimitiveDesc) -> tuple[Handle, int]:

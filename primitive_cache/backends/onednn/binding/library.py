@@ -82,6 +82,12 @@ class Library:
         name: bytes = self.quick.dnnl_cpu_isa2str(self.quick.dnnl_get_effective_cpu_isa())
         return name.decode().removeprefix("cpu_isa_")
 
+    @functools.cached_property
+    def lanes(self) -> int:
+        """The float32 numbers in one of this CPU's vectors."""
+        isa = self.isa
+        return 16 if isa.startswith(("avx512", "avx10")) else 8 if isa.startswith("avx") else 4
+
     @property
     def own_cache_capacity(self) -> int:
         capacity = c_int()

@@ -17,8 +17,8 @@ from primitive_cache.backends.onednn.program import Program
 from primitive_cache.ir.descriptors import BatchNorm, LayerNorm, Softmax
 from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
 
-# Up to here oneDNN's own sums along a row are accurate. Its layer normalization also generates
-# code in proportion to the row's length.
+# Up to here oneDNN's own sums along a row are accurate, in vectors of 16. Its layer normalization
+# also generates code in proportion to the row's length.
 _LONGEST_ROW = 16384
 
 
@@ -31,7 +31,7 @@ def _affine_flags(d: LayerNorm | BatchNorm) -> int:
 
 
 def softmax(p: Program, d: Softmax) -> None:
-    is_long = d.src.shape[d.axis] > _LONGEST_ROW
+    is_long = d.src.shape[d.axis] > _LONGEST_ROW * p.lib.lanes // 16
     src, dst = p.rows(d.src, d.dst, [d.axis], "float32" if is_long else "")
     algorithm = Alg.softmax_log if d.log else Alg.softmax_accurate
     layouts = p.layout(src), p.layout(dst)

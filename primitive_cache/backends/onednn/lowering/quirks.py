@@ -11,6 +11,7 @@ from primitive_cache.ir.tensors import Tensor, channels_last
 from primitive_cache.ir.windows import Window
 
 _WIDEST_UNROLLED = 256
+_WIDEST_STRIDE = 64
 _WIDEST_EDGE = 3
 _MOST_EDGE_TAPS = 2048
 
@@ -63,6 +64,8 @@ def for_convolution(
     # Row-major maps reorder much faster to the blocked layouts of the older kernels.
     if is_blocked and weight.dtype == "float32":
         tests.append(lambda name: "brg" in name)
+    if max(window.stride) > _WIDEST_STRIDE:  # Its scratchpad grows with the stride's square.
+        tests.append(lambda name: name.startswith("brgconv_strided"))
     return _skip(desc, *tests)
 
 
