@@ -1,8 +1,10 @@
-"""Policies by name: ours, and those of the entry-point group `primitive_cache.policies`."""
+"""Policies by name: ours, entry points of `primitive_cache.policies`, and `module:Class`."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import cachetools
@@ -47,20 +49,42 @@ def names() -> list[str]:
 
 def canonical(name: str) -> str:
     """Return the registered spelling of a name."""
+    if ":" in name:
+        return name.strip()
     if _plain(name) not in BUILT_IN and _plain(name) not in _plugins():
-        raise ValueError(f"unknown policy {name!r}: choose from {', '.join(names())}")
+        choices = ", ".join(names())
+        raise ValueError(f"unknown policy {name!r}: choose from {choices}, or give module:Class")
     return _plain(name)
+
+
+def checked(name: str) -> str:
+    """Return `canonical(name)`, once the policy has been seen to load."""
+    create(name)
+    return canonical(name)
 
 
 def create(name: str) -> Policy:
     name = canonical(name)
     if name in BUILT_IN:
         return BUILT_IN[name]()
-    point = _plugins()[name]
+    point = None if ":" in name else _plugins()[name]
+    label = f"policy {name!r}" + (f" ({point.value})" if point else "")
     try:
-        policy = point.load()()
+        policy = (point.load() if point else _imported(name))()
     except Exception as error:
-        raise ValueError(f"policy {name!r} ({point.value}) failed to load: {error!r}") from error
+        raise ValueError(f"{label} failed to load: {error!r}") from error
     if not isinstance(policy, Policy):
-        raise ValueError(f"policy {name!r} ({point.value}) is not a subclass of Policy")
+        raise ValueError(f"{label} is not a subclass of Policy")
     return policy
+
+
+def _imported(name: str) -> Any:
+    """Look in the working folder too, which an installed command does not have on its path."""
+    import pkgutil
+
+    module, _, inner = name.partition(":")
+    sys.path.append(folder := str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(f"{module.removesuffix('.py')}:{inner}")
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]

@@ -1,43 +1,45 @@
 from __future__ import annotations
 
-import math
+import sys
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from primitive_cache.policies.adaptive.shadows import Shadow, Trace, ValueShadow
+from primitive_cache.policies.adaptive.contest import Contest
 from primitive_cache.policies.base import Entry, Policy
-from primitive_cache.policies.helpers.fingerprints import fingerprint
 
-_WINDOW, _WINDOW_SHARE = 32, 1 / 6  # The most keys in the window, and the most of the cache.
-# These three are per entry of the cache.
-_HALF_LIFE = 100  # Visits after which an earlier one counts half.
-_LOSS_LIFE = 16  # Evictions over which a shadow's misses are weighed.
-_REMEMBERED = 16  # Evicted keys whose history is kept.
-# Until the shadows part, their losses are equal. Visits times cost then gets the benefit of the
-# doubt, except in a run of new keys, which may be a new phase in which old visits mean nothing.
-_DOUBT = 1.01
-_BACKLOG, _FOLD = 1 << 15, 256
-_LEAST_COST = 1e-9
+# A trial lasts this many evictions per entry. If worth has not saved this share of the misses' cost
+# in that time, the contest rests for some trials' length, and for longer each time.
+_TRIAL, _SHORTEST_TRIAL, _LEAST_GAIN = 32, 3000, 0.007
+_SHORTEST_REST, _LONGEST_REST = 4, 16
+_CHEAP_SECONDS = 1e-5  # If entries cost less on average, the contest takes longer than it can save.
+_REVIEW = 16  # Evictions.
+_MOST_WEIGHT = (
+    1e200  # After some millions of visits, the contest starts anew to stay within floats.
+)
+_BACKLOG, _STRETCH = 1 << 15, 256
 
 
 class Adaptive(Policy):
-    """Evict by visits times cost, or by recency while that does better.
+    """Evict by visits times cost, or by age while that does better.
 
-    Both rules run as shadow caches of keys, and the victim is an entry that the one whose misses
-    have lately cost less has already dropped. Uses are only logged until a victim is needed, so a
-    cache that has room pays next to nothing.
+    The two rules run against each other in a `Contest`. Where that gains nothing, it rests, and
+    this is plain LRU. Uses are only logged until a victim is needed, so a cache with room pays next
+    to nothing.
     """
 
     def __init__(self) -> None:
         self._log: deque[Entry] = deque(maxlen=_BACKLOG)
         self._fresh: list[Entry] = []
-        self._traces: dict[Entry, Trace] = {}
-        self._size: float = math.inf
+        self._size = sys.maxsize
         self._start_over()
 
     def _start_over(self) -> None:
-        self._evicted: OrderedDict[int, Trace] = OrderedDict()
-        self._recency, self._value = Shadow(), ValueShadow()
+        self._contest: Contest | None = None
+        self._by_age: OrderedDict[Entry, None] = OrderedDict()  # The entries, during a rest.
+        # Evictions until the next review, and from there until the end of the trial.
+        self._countdown = self._remaining = 0
+        self._rest = _SHORTEST_REST
+        self._spent = 0.0  # By the contest, before this trial.
 
     def on_insert(self, entry: Entry) -> None:
         self._fresh.append(entry)
@@ -50,61 +52,98 @@ class Adaptive(Policy):
         self._log.extend(entries)
 
     def on_resize(self, size: int) -> None:
-        self._size = math.inf if size < 0 else size
+        self._size = sys.maxsize if size < 0 else size
+        if self._contest:
+            self._follow(self._contest)
 
     def on_remove(self, entry: Entry) -> None:
         self._catch_up()
-        self._forget(entry)
-        if not self._traces:
+        if self._contest:
+            self._contest.forget(entry)
+        else:
+            del self._by_age[entry]
+        if not self._count():
             self._start_over()
 
     def evict(self) -> Sequence[Entry]:
-        recency, value = self._recency, self._value
-        if len(self._traces) + len(self._fresh) < self._size:  # So it is bytes that ran out.
-            value.weigh_per_byte()
+        if not self._countdown:
+            self._review()
+        self._countdown -= 1
         self._catch_up()
-        leader = value if value.loss < recency.loss * (1 if value.is_lost else _DOUBT) else recency
-        while not leader.dropped:
-            leader.drop()
-        victim = next(iter(leader.dropped)).entry
-        assert victim is not None
-        fading = 1 - 1 / (_LOSS_LIFE * len(self._traces) + 1)
-        recency.loss *= fading
-        value.loss *= fading
-        self._forget(victim)
-        return (victim,)
+        return (self._contest.evict() if self._contest else self._by_age.popitem(False)[0],)
+
+    def _count(self) -> int:
+        return len(self._fresh) + (self._contest.count if self._contest else len(self._by_age))
 
     def _catch_up(self) -> None:
-        log, traces = list(self._log), self._traces
-        if len(log) == _BACKLOG:  # The log has lost its oldest uses, perhaps an entry's only one.
-            log = self._fresh + log
-        for entry in self._fresh:
-            traces[entry] = self._recall(entry)
-        self._log.clear()
-        self._fresh.clear()
-        self._value.window = min(_WINDOW, int(len(traces) * _WINDOW_SHARE) + 1)
-        self._value.half_life = _HALF_LIFE * len(traces)
-        size = min(self._size, 4 * len(traces))
-        max_bytes = math.inf if self.max_bytes is None else self.max_bytes
-        for start in range(0, len(log), _FOLD):
-            # Of an entry's uses in one stretch, only the last counts.
-            latest = dict.fromkeys(reversed(log[start : start + _FOLD]))
-            used = list(map(traces.__getitem__, reversed(latest)))
-            self._recency.use(used, size, max_bytes)
-            self._value.use(used, size, max_bytes)
+        log, fresh = self._log, self._fresh
+        uses = log if len(log) < _STRETCH else self._folded()
+        if self._contest:
+            self._contest.catch_up(fresh, uses)
+        else:
+            by_age = self._by_age
+            for entry in fresh:
+                by_age[entry] = None
+            for entry in uses:
+                by_age.move_to_end(entry)
+        log.clear()
+        fresh.clear()
 
-    def _recall(self, entry: Entry) -> Trace:
-        trace = self._evicted.pop(fingerprint(entry), None) or Trace()
-        trace.entry, trace.nbytes = entry, entry.nbytes
-        # One timing is noisy, so average the last few.
-        trace.creations = min(trace.creations + 1, 4)
-        trace.cost += (max(entry.cost_seconds, _LEAST_COST) - trace.cost) / trace.creations
-        return trace
+    def _folded(self) -> Iterable[Entry]:
+        """Return the log with only each entry's last use in each stretch.
 
-    def _forget(self, entry: Entry) -> None:
-        trace = self._evicted[fingerprint(entry)] = self._traces.pop(entry)
-        trace.entry = None
-        self._recency.dropped.pop(trace, None)
-        self._value.dropped.pop(trace, None)
-        while len(self._evicted) > _REMEMBERED * (len(self._traces) + 1):
-            self._evicted.popitem(last=False)
+        The stretches are long where misses were few, so that the work goes with the misses.
+        """
+        log = list(self._log)
+        stretch = max(_STRETCH, len(log) // (len(self._fresh) + 3))
+        # A full log has lost its oldest uses, perhaps an entry's only one.
+        kept = self._fresh.copy() if len(log) == _BACKLOG else []
+        for start in range(0, len(log), stretch):
+            kept += reversed(dict.fromkeys(reversed(log[start : start + stretch])))
+        return kept
+
+    def _follow(self, contest: Contest) -> None:
+        count = max(self._count(), 1)
+        # Entries without bytes must not pile up in a shadow when there is no size.
+        size = max(min(self._size, 4 * count), 1)
+        contest.shadows.follow(count, size, self.max_bytes or sys.maxsize, contest.usual_cost)
+
+    def _review(self) -> None:
+        count = self._count()
+        trial = max(_TRIAL * count, _SHORTEST_TRIAL)
+        if not (contest := self._contest):
+            usual_cost = sum(e.cost_seconds / count for e in (*self._by_age, *self._fresh))
+            if usual_cost < _CHEAP_SECONDS:
+                self._countdown = count
+                return
+            contest = self._begin(count, usual_cost)
+            self._remaining, self._spent = trial, 0.0
+        self._follow(contest)
+        if count < self._size:  # So it is bytes that ran out.
+            contest.shadows.weigh_per_byte()
+        self._catch_up()
+        contest.review()
+        self._countdown = _REVIEW
+        self._remaining -= _REVIEW
+        if contest.shadows.weight > _MOST_WEIGHT:
+            self._end(contest, _REVIEW)
+        elif self._remaining <= 0:
+            spent = contest.spent - self._spent
+            if contest.saved < _LEAST_GAIN * spent or spent < _CHEAP_SECONDS * trial:
+                self._end(contest, self._rest * trial)
+                self._rest = min(2 * self._rest, _LONGEST_REST)
+            else:
+                self._remaining, self._rest = trial, _SHORTEST_REST
+                self._spent, contest.saved = contest.spent, 0.0
+
+    def _begin(self, count: int, usual_cost: float) -> Contest:
+        contest = Contest(count, usual_cost)
+        self._follow(contest)
+        entries = list(self._by_age)
+        contest.catch_up(entries, entries)
+        self._contest, self._by_age = contest, OrderedDict()
+        return contest
+
+    def _end(self, contest: Contest, evictions: int) -> None:
+        self._contest, self._by_age = None, OrderedDict.fromkeys(contest.end())
+        self._countdown = evictions

@@ -1,132 +1,195 @@
-"""Caches of keys alone, which the adaptive policy runs side by side."""
+"""Two caches of keys alone, which the adaptive policy runs side by side.
+
+One evicts by age, and the other by worth: visits times cost. Both always hold a *window* of the
+last few keys. A request uses a primitive once per layer, in a burst, which says nothing of whether
+another request will. So a key is *visited* only when it enters the window.
+
+This runs at every miss, mostly with cold CPU caches, so it is written with few calls and steps.
+"""
 
 from __future__ import annotations
 
-import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable
+from heapq import heappop, heappush
+from math import floor, log2
 
 from primitive_cache.policies.base import Entry
-from primitive_cache.policies.helpers.heap import Heap
 
-_LONGEST_RUN = 0.04  # In half-lives. After that, the keys of a run are no longer new.
+_LEVELS = 8  # Worth is rounded to this many levels per doubling, so that ranking takes no sort.
+_HALF_LIFE, _HALF_LIFE_PER_ENTRY = 20_000, 200  # Visits after which an earlier one counts half.
+_FULL_VISIT = 0.4  # A key that returns within this share of the cache earns less than one visit.
+# The window widens when a key is missed just after it left, and slowly narrows at other misses.
+_FIRST_WINDOW, _JUST_AFTER, _WIDENING, _NARROWING = 11, 3, 0.6, 0.4
 
 
 class Trace:
     """What is known of a key. It holds the key only through `entry`, while that is cached."""
 
-    __slots__ = ("born", "cost", "creations", "entry", "nbytes", "popularity")
+    __slots__ = ("cost", "entry", "is_kept", "left", "nbytes", "queued_with", "visits")
 
-    def __init__(self) -> None:
-        self.entry: Entry | None = None
-        self.born = -1
-        self.creations = 0
-        self.cost = 0.0
-        self.nbytes = 0
-        #: The logarithm of its visits, each weighted by how late it came.
-        self.popularity = -math.inf
-
-
-class Shadow:
-    """Plain LRU. It also keeps what its misses have cost lately."""
-
-    def __init__(self) -> None:
-        self.recent: OrderedDict[Trace, int] = OrderedDict()
-        self.nbytes = 0
-        self.loss = 0.0
-        #: What this shadow has evicted and the real cache still holds, oldest first.
-        self.dropped: OrderedDict[Trace, None] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self.recent)
-
-    def use(self, traces: Iterable[Trace], size: float, max_bytes: float) -> None:
-        recent = self.recent
-        for trace in traces:
-            if trace in recent:
-                recent.move_to_end(trace)
-            else:
-                self._admit(trace, size, max_bytes)
-
-    def _admit(self, trace: Trace, size: float, max_bytes: float) -> None:
-        self.loss += trace.cost
-        self.dropped.pop(trace, None)
-        while len(self) > 0 and (len(self) >= size or self.nbytes + trace.nbytes > max_bytes):
-            self.drop()
-        self.recent[trace] = trace.nbytes
-        self.nbytes += trace.nbytes
-
-    def _victim(self) -> tuple[Trace, int]:
-        return self.recent.popitem(last=False)
-
-    def drop(self) -> None:
-        trace, nbytes = self._victim()
-        self.nbytes -= nbytes
-        if trace.entry is not None:
-            self.dropped[trace] = None
+    def __init__(self, entry: Entry, cost: float) -> None:
+        self.entry: Entry | None = entry
+        self.cost = cost
+        self.nbytes = entry.nbytes
+        self.visits = 0.0
+        #: The clock when it last left the window.
+        self.left = 0
+        #: Whether the shadow by worth holds it.
+        self.is_kept = False
+        #: Its visits when it joined one of that shadow's queues, or 0 if it is in none.
+        self.queued_with = 0.0
 
 
-class ValueShadow(Shadow):
-    """Keeps the last few keys, and of the others those with the most decayed visits times cost.
-
-    A request uses a primitive once per layer, in a burst, which says nothing of whether another
-    request will. So a key is visited only when it enters the window of recent keys.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.window = 1
-        self.half_life = 1.0
+class Shadows:
+    def __init__(self, count: int) -> None:
+        #: How much less the misses by worth have cost than those by age.
+        self.lead = 0.0
+        #: The count of visits, and that count at the last one to a key which was known.
+        self.clock = self.last_return = 0
+        #: What a visit counts for now. It grows, so that earlier visits need not fade.
+        self.weight = 1.0
+        #: For each shadow, what it has evicted and the real cache still holds, oldest first.
+        self.dropped_by_age: OrderedDict[Trace, None] = OrderedDict()
+        self.dropped_by_worth: OrderedDict[Trace, None] = OrderedDict()
+        self._window: OrderedDict[Trace, None] = OrderedDict()
+        self._width = min(_FIRST_WINDOW, count / 6)
+        # The rest of the shadow by age.
+        self._older: OrderedDict[Trace, None] = OrderedDict()
+        # The rest of the other, by level. A key that has risen moves only when its turn comes.
+        self._queues: dict[int, deque[Trace]] = {}
+        self._levels: list[int] = []
         self._per_byte = False
-        self._ranked: Heap[Trace] = Heap()
-        self._sizes: dict[Trace, int] = {}
-        # In half-lives. Old visits do not shrink: new ones grow, so ranks never need updating.
-        self._now = 0.0
-        # Keys are numbered as they first appear. A run of new ones began at this number and time.
-        self._births, self._run_start, self._run_began = 0, 0, 0.0
+        # The entries and bytes that each shadow has room for.
+        self._size = self._age_room = self._worth_room = 0
+        self._max_bytes = self._age_bytes = self._worth_bytes = 0
+        self._weighed_at = 0
 
-    def __len__(self) -> int:
-        return len(self.recent) + len(self._sizes)
+    def follow(self, count: int, size: int, max_bytes: int, usual_cost: float) -> None:
+        """Follow a real cache of `count` entries. This comes before any use, and now and then."""
+        self._age_room += size - self._size
+        self._worth_room += size - self._size
+        self._age_bytes += max_bytes - self._max_bytes
+        self._worth_bytes += max_bytes - self._max_bytes
+        self._count, self._size, self._max_bytes = count, size, max_bytes
+        self._width = min(max(self._width, 1), count / 2)
+        self._widening = _WIDENING / usual_cost
+        self._narrowing = _NARROWING / usual_cost / count
+        self._full_after = _FULL_VISIT * count - self._width
+        half_life = _HALF_LIFE + _HALF_LIFE_PER_ENTRY * count
+        self.weight *= 2 ** min((self.clock - self._weighed_at) / half_life, 64)
+        self._weighed_at = self.clock
 
-    @property
-    def is_lost(self) -> bool:
-        """Whether a windowful of new keys has come, with no visit to an older one among them."""
-        return self._births - self._run_start >= self.window
+    def use(self, traces: Iterable[Trace]) -> None:
+        window, older, clock = self._window, self._older, self.clock
+        for trace in traces:
+            if trace in window:
+                window.move_to_end(trace)
+                continue
+            clock += 1
+            if not trace.visits:
+                trace.visits = self.weight
+            else:
+                self.last_return = clock
+                away = clock - trace.left
+                if away > self._full_after:
+                    trace.visits += self.weight
+                else:
+                    trace.visits += self.weight * (away + self._width) / (_FULL_VISIT * self._count)
+                if not trace.is_kept:
+                    nearness = 1.0 if away <= _JUST_AFTER else _JUST_AFTER / away
+                    if self.lead > 0:  # So no long burst can be going unseen.
+                        nearness *= nearness
+                    self._width += trace.cost * (nearness * self._widening - self._narrowing)
+            if older.pop(trace, True):
+                self.lead += trace.cost
+                if self.dropped_by_age:
+                    self.dropped_by_age.pop(trace, None)
+                self._age_bytes -= trace.nbytes
+                while self._age_room <= 0 or (self._age_bytes < 0 and (older or window)):
+                    if (victim := self.drop_oldest()).entry:
+                        self.dropped_by_age[victim] = None
+                self._age_room -= 1
+            if not trace.is_kept:
+                self.lead -= trace.cost
+                if self.dropped_by_worth:
+                    self.dropped_by_worth.pop(trace, None)
+                self._worth_bytes -= trace.nbytes
+                while self._worth_room <= 0 or (
+                    self._worth_bytes < 0 and self._worth_room < self._size
+                ):
+                    if (victim := self.drop_cheapest()).entry:
+                        self.dropped_by_worth[victim] = None
+                self._worth_room -= 1
+                trace.is_kept = True
+            window[trace] = None
+            while len(window) > self._width and window:  # `_leave_window`, written out.
+                trace = window.popitem(False)[0]
+                trace.left = clock
+                older[trace] = None
+                if not trace.queued_with:
+                    self._enqueue(trace)
+        self.clock = clock
+
+    def drop_oldest(self) -> Trace:
+        if not self._older:
+            self._leave_window()
+        trace = self._older.popitem(False)[0]
+        self._age_room += 1
+        self._age_bytes += trace.nbytes
+        return trace
+
+    def drop_cheapest(self) -> Trace:
+        levels = self._levels
+        while True:
+            if not levels:
+                self._leave_window()
+            if not (queue := self._queues[levels[0]]):
+                del self._queues[heappop(levels)]
+            elif (trace := queue.popleft()) in self._window:
+                trace.queued_with = 0.0
+            elif trace.visits != trace.queued_with:
+                self._enqueue(trace)
+            else:
+                trace.is_kept, trace.queued_with = False, 0.0
+                self._worth_room += 1
+                self._worth_bytes += trace.nbytes
+                return trace
+
+    def by_age(self) -> list[Entry]:
+        """Return the real cache's entries, the least recently used first."""
+        traces = *self.dropped_by_age, *self._older, *self._window
+        return [trace.entry for trace in traces if trace.entry]
+
+    def set_nbytes(self, trace: Trace, nbytes: int) -> None:
+        """Note that a key's new value has another size."""
+        if trace in self._window or trace in self._older:
+            self._age_bytes += trace.nbytes - nbytes
+        if trace.is_kept:
+            self._worth_bytes += trace.nbytes - nbytes
+        trace.nbytes = nbytes
 
     def weigh_per_byte(self) -> None:
         if not self._per_byte:
             self._per_byte = True
-            for trace in self._sizes:
-                self._rank(trace)
+            queues, self._queues, self._levels = self._queues, {}, []
+            for level in sorted(queues):
+                for trace in queues[level]:
+                    self._enqueue(trace)
 
-    def use(self, traces: Iterable[Trace], size: float, max_bytes: float) -> None:
-        recent, sizes = self.recent, self._sizes
-        for trace in traces:
-            if trace in recent:
-                recent.move_to_end(trace)
-                continue
-            self._now = now = self._now + 1 / self.half_life
-            trace.popularity = now + math.log2(1 + math.exp2(trace.popularity - now))
-            if trace.born < 0:
-                trace.born = self._births
-                self._births += 1
-            elif trace.born < self._run_start or now - self._run_began > _LONGEST_RUN:
-                self._run_start, self._run_began = self._births, now
-            if trace in sizes:
-                recent[trace] = sizes.pop(trace)
-                self._ranked.discard(trace)
-            else:
-                self._admit(trace, size, max_bytes)
-            while len(recent) > self.window:
-                older, sizes[older] = recent.popitem(last=False)
-                self._rank(older)
+    def _leave_window(self) -> None:
+        trace = self._window.popitem(False)[0]
+        trace.left = self.clock
+        self._older[trace] = None
+        if not trace.queued_with:
+            self._enqueue(trace)
 
-    def _rank(self, trace: Trace) -> None:
-        worth = trace.cost / (trace.nbytes + 1) if self._per_byte else trace.cost
-        self._ranked.put(trace, trace.popularity + math.log2(worth))
-
-    def _victim(self) -> tuple[Trace, int]:
-        if not self._sizes:
-            return super()._victim()
-        trace = self._ranked.pop()[0]
-        return trace, self._sizes.pop(trace)
+    def _enqueue(self, trace: Trace) -> None:
+        trace.queued_with = trace.visits
+        worth = trace.visits * trace.cost
+        level = floor(log2(worth / (trace.nbytes + 1) if self._per_byte else worth) * _LEVELS)
+        if level in self._queues:
+            self._queues[level].append(trace)
+        else:
+            self._queues[level] = deque((trace,))
+            heappush(self._levels, level)

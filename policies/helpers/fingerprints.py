@@ -8,7 +8,8 @@ from typing import Any
 
 from primitive_cache.policies.base import Entry
 
-_PLAIN = frozenset({int, str, float, bool, bytes, type(None)})
+#: Types of which no part hashes by its address, so that nothing need be searched.
+BY_VALUE = {int, str, float, bool, bytes, type(None)}
 _BY_ADDRESS: object = object.__hash__
 _serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _counter = itertools.count()
@@ -18,7 +19,9 @@ def fingerprint(entry: Entry) -> int:
     """Return a number that is equal for equal keys, and almost never for others."""
     if entry._fingerprint is None:
         key = entry.key
-        entry._fingerprint = hash(key) if type(key) in _PLAIN else hash((key, *_identities((key,))))
+        entry._fingerprint = (
+            hash(key) if type(key) in BY_VALUE else hash((key, *_identities((key,))))
+        )
     return entry._fingerprint
 
 
@@ -26,7 +29,7 @@ def _identities(parts: tuple[Any, ...]) -> list[int]:
     """Number the parts that hash by address, since a new object may get a dead one's address."""
     found = []
     for part in parts:
-        if type(part) in _PLAIN:
+        if type(part) in BY_VALUE:
             continue
         if isinstance(part, tuple):
             found += _identities(part)

@@ -16,6 +16,7 @@ from primitive_cache.ir import dtypes
 from primitive_cache.ir.descriptors import Descriptor, Fill
 from primitive_cache.ir.key import Key, Operand
 from primitive_cache.ir.tensors import OUTPUT, Tensor
+from primitive_cache.policies.helpers import fingerprints
 
 #: What a key that no call made, such as one from a file, can raise on its way to a plan.
 REFUSALS = (
@@ -27,6 +28,8 @@ REFUSALS = (
     ImportError,
     RuntimeError,
 )
+
+fingerprints.BY_VALUE.add(Key)  # Searching one would take longer than the rest of an eviction.
 
 
 class Described(NamedTuple):

@@ -1,8 +1,10 @@
 """The default against LRU. These are simulated costs, so they do not vary from run to run."""
 
 import functools
+import gc
 import statistics
 
+import cachetools
 import numpy as np
 import pytest
 
@@ -12,7 +14,9 @@ from primitive_cache.bench.simulation import simulator
 from primitive_cache.bench.simulation.distances import Curve, reuse_distances
 from primitive_cache.bench.streams import catalog, synthetic
 from primitive_cache.bench.streams.stream import Stream
-from primitive_cache.policies.adaptive import Adaptive
+from primitive_cache.policies.adaptive import Adaptive, shadows
+from primitive_cache.policies.adaptive import policy as adaptive
+from primitive_cache.policies.adaptive.shadows import Trace
 from support import python
 
 SIZES = 64, 256, 1024
@@ -24,7 +28,7 @@ def load(name):
     return stream, Curve.of(reuse_distances(stream.ids), stream.costs)
 
 
-def test_it_avoids_30_percent_of_what_lru_could_on_the_real_streams():
+def test_it_avoids_32_percent_of_what_lru_could_on_the_real_streams():
     ratios = []
     for stream, lru in map(load, catalog.REAL):
         for size in SIZES:
@@ -32,7 +36,7 @@ def test_it_avoids_30_percent_of_what_lru_could_on_the_real_streams():
             assert row.creation_seconds <= 1.05 * lru.at(size)[1]
             if avoidable := lru.at(size)[1] - lru.at(-1)[1]:
                 ratios.append(row.avoidable_seconds / avoidable)
-    assert statistics.mean(ratios) <= 0.70
+    assert statistics.mean(ratios) <= 0.68
 
 
 @pytest.mark.parametrize("name", synthetic.PATTERNS)
@@ -73,10 +77,52 @@ def test_it_keeps_what_is_costly_and_under_a_byte_limit_what_is_small():
 
 
 def test_what_it_remembers_is_bounded():
-    cache = PrimitiveCache(size=20, policy=(policy := Adaptive()))
-    for key in range(5000):
-        cache.get_or_create(key, int)
-    assert len(policy._evicted) <= 16 * 20 and len(policy._value) <= 20 >= len(policy._recency)
+    gc.collect()
+    cache = PrimitiveCache(size=20)
+    for key in np.random.default_rng(0).zipf(1.1, 20_000).tolist():
+        cache.get_or_create(key, int, cost_seconds=1)
+    traces = sum(type(thing) is Trace for thing in gc.get_objects())
+    assert 20 < traces < 30 * 20 < cache.stats().misses / 10
+
+
+def run(keys, size=20, cost=1e-3):
+    """Return the cache, and after each lookup whether the contest was running."""
+    cache, awake = PrimitiveCache(size=size, policy=(policy := Adaptive())), []
+    for key in keys:
+        cache.get_or_create(key, int, cost_seconds=cost)
+        awake.append(policy._contest is not None)
+    return cache, np.array(awake)
+
+
+def test_with_cheap_entries_it_is_lru():
+    keys, peer = np.random.default_rng(0).zipf(1.2, 5000).tolist(), cachetools.LRUCache(20)
+    for key in keys:
+        peer[key] = peer.get(key, 0)
+    cache, awake = run(keys, cost=1e-6)
+    assert not awake.any() and {entry.key for entry in cache.entries()} == set(peer)
+
+
+def test_it_rests_while_it_gains_nothing_and_comes_back():
+    zipf = (-np.random.default_rng(0).zipf(1.1, 30_000)).tolist()
+    _, awake = run([*range(10_000), *zipf])
+    assert awake[100:3000].all() and not awake[4000:10_000].any() and awake[-15_000:].all()
+
+
+def test_it_starts_anew_before_its_weights_overflow(monkeypatch):
+    monkeypatch.setattr(shadows, "_HALF_LIFE", 5)
+    monkeypatch.setattr(shadows, "_HALF_LIFE_PER_ENTRY", 0)
+    monkeypatch.setattr(adaptive, "_SHORTEST_TRIAL", 10**9)
+    cache, awake = run(np.random.default_rng(0).zipf(1.1, 15_000).tolist(), cost=1e300)
+    assert len(cache) == 20 and awake.mean() > 0.9 and not awake[100:].all()
+
+
+def test_the_window_widens_to_hold_a_requests_layers():
+    """Each request runs 4 layers of the same 30 keys, and its shape is one of 200."""
+    shapes = np.minimum(np.random.default_rng(0).zipf(1.2, 600), 200)
+    ids = (shapes[:, None] * 30 + np.tile(np.arange(30), 4)).ravel()
+    stream = Stream("", ids, np.ones(len(ids)), np.ones(len(ids), int), [])
+    ours, lru = (simulator.run(stream, Setup(name, 128)).misses for name in ("adaptive", "lru"))
+    assert ours < 0.9 * lru
 
 
 def test_every_policy_is_deterministic_whatever_the_hash_seed():
