@@ -15,6 +15,8 @@ START, FLOOR, CEILING = 256, 64, 65_536
 # goes with the cube of the size: with ever new shapes, a large cache saves little and pins the
 # heap.
 PAR_SIZE = 1536
+_LEAST_PRICE = 0.2
+_REACH = 2  # A key that was away for more than this many times the size counts for less.
 _GHOSTS_PER_ENTRY, _FEWEST_GHOSTS = 8, 8192
 _EPOCH_PER_ENTRY, _SHORTEST_EPOCH = 6, 8192
 _QUIET = 2048  # After this many hits in a row, no more keys are expected.
@@ -35,13 +37,14 @@ class AutoSize:
         self._clock = 0
         self._quiet = 0  # Hits since the last miss.
         self._credit = 0.0
-        self._ghosts: set[int] = set()
-        self._older_ghosts: set[int] = set()
+        # The fingerprints of evicted keys, with the clock at their eviction.
+        self._ghosts: dict[int, int] = {}
+        self._older_ghosts: dict[int, int] = {}
         self._begin_epoch()
 
     def _begin_epoch(self) -> None:
         self._lookups = 0
-        self._comebacks = 0
+        self._comebacks = 0.0
         self._epoch_began = self._clock
         self._reused: set[Entry] = set()
         self._stamped: set[Entry] = set()  # Those hit since the clock last moved.
@@ -69,24 +72,29 @@ class AutoSize:
         self._quiet = 0
         self._lookups += 1
         entry._used = self._clock
-        price = (self.size / self.par_size) ** 3
-        if fingerprint(entry) in self._ghosts or fingerprint(entry) in self._older_ghosts:
-            self._comebacks += 1
-            self._credit += 1
+        price = max((self.size / self.par_size) ** 3, _LEAST_PRICE)
+        mark = fingerprint(entry)
+        if evicted := self._ghosts.get(mark) or self._older_ghosts.get(mark):
+            worth = min(_REACH * self.size / (self._clock - evicted), 1)
+            self._comebacks += worth
+            self._credit += worth
         else:
             self._credit -= price
-        # The debt outlasts one request's burst of returns, and no more.
-        self._credit = min(max(self._credit, -_BURST * price), self.size / 8)
+        # The debt outlasts a request's burst of returns and a run of luck, and no more.
+        self._credit = min(max(self._credit, -(_BURST + self.size / 8) * price), self.size / 8)
         if full and self._credit > 0:
             self.size = min(self.size + 1, CEILING)
 
+    def forget(self, entry: Entry) -> None:
+        self._reused.discard(entry)
+        self._stamped.discard(entry)
+
     def on_drop(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            self._reused.discard(entry)
-            self._stamped.discard(entry)
-            self._ghosts.add(fingerprint(entry))
+            self.forget(entry)
+            self._ghosts[fingerprint(entry)] = self._clock
         if len(self._ghosts) >= max(_FEWEST_GHOSTS, _GHOSTS_PER_ENTRY * self.size):
-            self._ghosts, self._older_ghosts = set(), self._ghosts
+            self._ghosts, self._older_ghosts = {}, self._ghosts
 
     def review(self, entries: Collection[Entry]) -> list[Entry]:
         """At the end of an epoch, shrink if little was reused. Return the entries to drop."""
@@ -95,7 +103,7 @@ class AutoSize:
         if self._quiet < _QUIET and self._clock - self._epoch_began < _SHORTEST_EPOCH:
             return []  # Keys are still arriving, and have not had the time to come back.
         reused = self._reused
-        needed = max(FLOOR, 4 * (len(reused) + self._comebacks))
+        needed = max(FLOOR, 4 * (len(reused) + int(self._comebacks)))
         self._begin_epoch()
         if needed > self.size // 2:
             return []

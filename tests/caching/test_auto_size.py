@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from primitive_cache import PrimitiveCache, limits
@@ -25,6 +26,13 @@ def test_it_grows_to_hold_a_loop_and_shrinks_when_that_ends(policy):
     assert [misses_of(cache, range(3000)) for _ in range(6)][3:] == [0, 0, 0]
     assert misses_of(cache, list(range(10)) * 5000) == 0
     assert len(cache) == cache.stats().size == 64
+
+
+@pytest.mark.parametrize("keys", [35_000, 75_000])
+def test_keys_that_seldom_return_do_not_grow_it(keys):
+    cache = PrimitiveCache(policy="lru")
+    misses_of(cache, np.random.default_rng(0).integers(0, keys, 100_000).tolist(), nbytes=1)
+    assert cache.stats().peak_nbytes <= 300
 
 
 def test_it_stays_under_max_bytes():
