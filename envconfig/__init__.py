@@ -8,6 +8,7 @@ from primitive_cache.envconfig.settings import (
     library_settings,
     parse_bytes,
     parse_size,
+    warn_of_unknown_variables,
 )
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "library_settings",
     "parse_bytes",
     "parse_size",
+    "warn_of_unknown_variables",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import logging
 import os
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -18,6 +20,9 @@ from pydantic import (
 from primitive_cache.errors import ConfigError
 from primitive_cache.policies import registry
 
+_PREFIX = "PRIMITIVE_CACHE_"
+# What oneDNN and MXNet call it, which no likeness of spelling would find.
+_SYNONYMS = {"CAPACITY": "SIZE", "NUM": "SIZE"}
 _BOOLEAN = "true or false (also 1 or 0, on or off, yes or no)"
 _SIZE = "auto, a number of entries, -1 (unbounded) or 0 (off)"
 _BYTES = "a positive number of bytes, such as 1000000, 256MiB or 1GB"
@@ -66,7 +71,7 @@ class CacheSettings(FileSettings):
     max_bytes: Annotated[int | None, BeforeValidator(parse_bytes)] = _variable(
         None, "PRIMITIVE_CACHE_MAX_BYTES"
     )
-    policy: Annotated[str, BeforeValidator(registry.canonical)] = _variable(
+    policy: Annotated[str, BeforeValidator(registry.checked)] = _variable(
         registry.DEFAULT, "PRIMITIVE_CACHE_POLICY"
     )
 
@@ -110,6 +115,20 @@ def file_settings() -> FileSettings:
 
 def library_settings() -> LibrarySettings:
     return _read(LibrarySettings)
+
+
+def warn_of_unknown_variables() -> None:
+    known = [
+        name.upper() for kind in (CacheSettings, LibrarySettings) for name in kind.model_fields
+    ]
+    known.remove("CONDA_PREFIX")
+    for name, text in os.environ.items():
+        suffix = name.upper().removeprefix(_PREFIX)
+        if name.upper().startswith(_PREFIX) and suffix not in known and text.strip():
+            nearest = _SYNONYMS.get(suffix) or difflib.get_close_matches(suffix, known, 1, 0)[0]
+            logging.getLogger("primitive_cache").warning(
+                "%r is no variable of primitive-cache. Did you mean %s?", name, _PREFIX + nearest
+            )
 
 
 def child_environment(**changes: str) -> dict[str, str]:

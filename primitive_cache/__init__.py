@@ -7,7 +7,7 @@ Only the names in `__all__` are public, with those of `policies`, `bench`, `torc
 from primitive_cache import old_paths
 from primitive_cache.accounting import memory
 from primitive_cache.caching.cache import PrimitiveCache
-from primitive_cache.caching.context import set_default, stats, use
+from primitive_cache.caching.context import entries, set_default, stats, use
 from primitive_cache.caching.memoize import cached
 from primitive_cache.observe.api import profile, record, warm
 from primitive_cache.ops.convolution import (
@@ -94,6 +94,7 @@ __all__ = [
     "deflatten",
     "div",
     "elu",
+    "entries",
     "flatten",
     "gelu",
     "hardswish",

@@ -26,6 +26,7 @@ def start(needs_default: bool) -> None:
         return
     try:
         _is_under_way = True
+        envconfig.warn_of_unknown_variables()
         files = envconfig.file_settings()
         if files.warm:
             _warm(_default(), files.warm)

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, NoReturn, TypeVar
 
 from primitive_cache.caching.events import listeners
-from primitive_cache.caching.ledger import BATCH, Size, Stats
+from primitive_cache.caching.ledger import BATCH, EntryInfo, Size, Stats
 from primitive_cache.caching.store import Store, byte_count
 from primitive_cache.policies import Policy, registry
 
@@ -19,14 +19,15 @@ class PrimitiveCache:
     """A bounded, thread-safe cache for objects that are costly to create.
 
     `size` is a number of entries, "auto", -1 (unbounded) or 0 (off). `max_bytes` bounds the sum
-    of the entries' sizes. `policy` is a name or an instance of `policies.Policy`.
+    of the entries' sizes, and may be a text such as "256MiB". `policy` is a name, "module:Class"
+    or an instance of `policies.Policy`.
     """
 
     def __init__(
         self,
         *,
         size: Size = "auto",
-        max_bytes: int | None = None,
+        max_bytes: int | str | None = None,
         policy: str | Policy = registry.DEFAULT,
     ) -> None:
         self._store = Store(size, max_bytes, policy)
@@ -60,6 +61,14 @@ class PrimitiveCache:
     def stats(self) -> Stats:
         """Return the counters and the present state."""
         return self._store.stats()
+
+    def entries(self) -> list[EntryInfo]:
+        """Return each entry's `key`, `cost_seconds` and `nbytes`, oldest first. This is no use."""
+        return self._store.entries()
+
+    def discard(self, key: Hashable) -> bool:
+        """Drop `key`, and say whether it was there. A creation that has begun is not stored."""
+        return self._store.discard(key)
 
     def clear(self) -> None:
         """Drop every entry, and store none whose creation has begun. The counters stay."""

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from primitive_cache import forking
 from primitive_cache.caching.cache import PrimitiveCache, store_of
-from primitive_cache.caching.ledger import Stats
+from primitive_cache.caching.ledger import EntryInfo, Stats
 from primitive_cache.caching.store import Store
 
 _chosen: ContextVar[Store] = ContextVar("primitive_cache")
@@ -53,3 +53,8 @@ def set_default(cache: PrimitiveCache) -> None:
 def stats() -> Stats:
     """Return the statistics of the cache in use."""
     return current().stats()
+
+
+def entries() -> list[EntryInfo]:
+    """Return the entries of the cache in use, as `PrimitiveCache.entries` does."""
+    return current().entries()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from primitive_cache import limits
 from primitive_cache.caching import auto_size
@@ -36,6 +36,14 @@ class Stats:
     max_bytes: int | None
 
 
+class EntryInfo(NamedTuple):
+    """A cached key, with what it took to create and what it holds."""
+
+    key: Hashable
+    cost_seconds: float
+    nbytes: int
+
+
 def whole_number(name: str, value: Any, least: int, allowed: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         kind = ValueError if isinstance(value, str) else TypeError
@@ -51,6 +59,18 @@ def checked_size(size: Any) -> Size:
     return whole_number("size", size, -1, '"auto", a count, -1 (unbounded) or 0 (off)')
 
 
+def checked_max_bytes(value: Any) -> int | None:
+    if isinstance(value, str):
+        from primitive_cache.envconfig import parse_bytes
+
+        try:
+            return parse_bytes(value)
+        except ValueError as error:
+            raise ValueError(f"max_bytes={value!r}: {error}") from None
+    allowed = 'a positive integer, a text such as "256MiB", or None'
+    return None if value is None else whole_number("max_bytes", value, 1, allowed)
+
+
 class Ledger:
     """Decides what a cache holds. It has no values and no lock.
 
@@ -58,15 +78,14 @@ class Ledger:
     Then it drops whatever has gathered in `dropped`, which it must also do after every other call.
     """
 
-    def __init__(self, size: Size, max_bytes: int | None, policy: str | Policy) -> None:
+    def __init__(self, size: Size, max_bytes: int | str | None, policy: str | Policy) -> None:
         if isinstance(policy, str):
             policy = registry.create(policy)
         elif not isinstance(policy, Policy):
             raise TypeError(f"policy must be a name or an instance of Policy, not {policy!r}")
         if policy._in_use:
             raise ValueError("this policy instance already serves a cache: make a new one")
-        if max_bytes is not None:
-            max_bytes = whole_number("max_bytes", max_bytes, 1, "a positive integer or None")
+        max_bytes = checked_max_bytes(max_bytes)
         size = checked_size(size)
         self.policy = policy
         self.tell_hits = hit_receiver(policy)
@@ -164,6 +183,15 @@ class Ledger:
         self._par_size = size
         if self.auto:
             self.auto.par_size = size
+
+    def discard(self, entry: Entry) -> None:
+        """Drop one entry. This is no eviction."""
+        self.flush()
+        if entry._cached:
+            self.policy.on_remove(entry)
+            self._drop(entry)
+            if self.auto:
+                self.auto.forget(entry)
 
     def clear(self) -> None:
         """Drop every entry. These are not evictions."""

@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 from primitive_cache import forking
 from primitive_cache.caching.events import listeners
 from primitive_cache.caching.flights import Flight
-from primitive_cache.caching.ledger import BATCH, Ledger, Size, Stats, checked_size, whole_number
+from primitive_cache.caching.ledger import (
+    BATCH,
+    EntryInfo,
+    Ledger,
+    Size,
+    Stats,
+    checked_size,
+    whole_number,
+)
 from primitive_cache.errors import PolicyError
 from primitive_cache.policies import Entry, Policy
 
@@ -24,7 +32,7 @@ def byte_count(value: Any) -> int:
 class Store:
     """Works on after an exception at any point, Ctrl-C included, if need be without its entries."""
 
-    def __init__(self, size: Size, max_bytes: int | None, policy: str | Policy) -> None:
+    def __init__(self, size: Size, max_bytes: int | str | None, policy: str | Policy) -> None:
         self._ledger = Ledger(size, max_bytes, policy)
         #: For reading without the lock. Whoever uses a value appends its entry to `pending`.
         self.slots: dict[Hashable, Slot] = {}
@@ -47,6 +55,11 @@ class Store:
     def stats(self) -> Stats:
         with self._lock:
             return self._ledger.stats()
+
+    def entries(self) -> list[EntryInfo]:
+        with self._lock:
+            held = list(self._ledger.entries)
+        return [EntryInfo(entry.key, entry.cost_seconds, entry.nbytes) for entry in held]
 
     def find(self, key: Hashable, missing: Any = None) -> Any:
         """Return the value and count a hit, or return `missing` and count nothing."""
@@ -95,6 +108,20 @@ class Store:
             with self._lock:
                 if self._flights.get(key) is mine:
                     del self._flights[key]
+
+    def discard(self, key: Hashable) -> bool:
+        hash(key)  # An error during the change would cost all entries.
+        found = False
+
+        def drop() -> None:
+            nonlocal found
+            self._flights.pop(key, None)
+            if slot := self.slots.get(key):
+                found = True
+                self._ledger.discard(slot[1])
+
+        self._change(drop, evicting=False)
+        return found
 
     def clear(self) -> None:
         def drop_all() -> None:
@@ -161,7 +188,7 @@ class Store:
 
         def keep() -> None:
             self._ledger.miss(entry.cost_seconds)
-            if self._flights.get(key) is flight:  # `clear()` disowns the flights that it finds.
+            if self._flights.get(key) is flight:  # `clear` and `discard` disown flights.
                 del self._flights[key]
                 if self._ledger.admit(entry):
                     self.slots[key] = slot

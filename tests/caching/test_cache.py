@@ -73,7 +73,7 @@ def test_off_and_oversized_return_the_value_uncached():
         ("size", "8"),
         ("size", None),
         ("max_bytes", 0),
-        ("max_bytes", "1GB"),
+        ("max_bytes", "lots"),
         ("policy", "best"),
         ("policy", object),
     ],
@@ -147,3 +147,37 @@ def test_a_creations_cost_includes_the_operators_rule(cache, monkeypatch):
     monkeypatch.setitem(OPERATORS, "unary", operator._replace(rule=slowly))
     pc.relu(np.ones(3, np.float32))
     assert cache.stats().creation_seconds >= 0.1
+
+
+def test_entries_are_listed_and_discarded():
+    cache = PrimitiveCache(size=2, policy="lru")
+    for key, cost in (("a", 0.5), ("b", 2)):
+        cache.get_or_create(key, list, cost_seconds=cost, nbytes=7)
+    assert [(e.key, e.cost_seconds, e.nbytes) for e in cache.entries()] == [
+        ("a", 0.5, 7),
+        ("b", 2, 7),
+    ]
+    assert (cache.discard("a"), cache.discard("a")) == (True, False)
+    with pytest.raises(TypeError, match="unhashable"):
+        cache.discard([])
+    stats = cache.stats()
+    assert (stats.entries, stats.nbytes, stats.evictions, stats.hits) == (1, 7, 0, 0)
+
+
+def test_a_key_that_is_discarded_during_its_creation_is_not_stored():
+    cache = PrimitiveCache()
+    assert cache.get_or_create("key", lambda: cache.discard("key")) is False
+    assert "key" not in cache
+
+
+def test_the_operators_entries_are_listed_and_discarded(cache):
+    pc.relu(np.ones(3, np.float32))
+    (entry,) = pc.entries()
+    assert (entry.key.operator, entry.nbytes) == ("unary", pc.stats().nbytes)
+    assert cache.discard(entry.key) and not pc.entries()
+
+
+def test_max_bytes_as_a_text():
+    assert PrimitiveCache(max_bytes="256MiB").stats().max_bytes == 256 << 20
+    with pytest.raises(ValueError, match=r"max_bytes='1,5GB'.*256MiB"):
+        PrimitiveCache(max_bytes="1,5GB")

@@ -60,3 +60,14 @@ def test_only_the_default_cache_reads_them():
         PRIMITIVE_CACHE_SIZE="3",
     )
     python("pc.relu(rand(3)); assert pc.stats().entries == 0", PRIMITIVE_CACHE_ENABLED="off")
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["pc.relu(rand(3)); pc.stats()", "import primitive_cache.bench.cli as c; c.main(['info'])"],
+)
+def test_an_unknown_variable_gets_one_warning_with_the_nearest_real_one(code):
+    typos = {"MAXBYTES": "MAX_BYTES", "POLCY": "POLICY", "CAPACITY": "SIZE", "ENABLE": "ENABLED"}
+    given = {f"PRIMITIVE_CACHE_{name}": "1" for name in (*typos, "size")}
+    lines = python(code, **given, ONEDNN_PRIMITIVE_CACHE_CAPACITY="1").stderr.splitlines()
+    assert [tuple(re.findall(r"PRIMITIVE_CACHE_(\w+)", line)) for line in lines] == [*typos.items()]

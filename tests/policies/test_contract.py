@@ -1,5 +1,7 @@
 """What holds for every policy."""
 
+import inspect
+import json
 from collections import OrderedDict
 
 import pytest
@@ -18,6 +20,7 @@ from primitive_cache.bench import simulate
 from primitive_cache.policies import Policy, registry
 from support import python
 
+IMPORT = "from primitive_cache.policies import Policy"
 SIZES = st.sampled_from([0, 1, 2, 3, 7, 20, -1, "auto"])
 
 
@@ -61,6 +64,11 @@ class Machine(RuleBasedStateMachine):
     def resize(self, size):
         self.cache.resize(size)
 
+    @rule(key=st.integers(0, 40))
+    def discard(self, key):
+        was_cached = key in self.cache
+        assert self.cache.discard(key) == was_cached and key not in self.cache
+
     @rule()
     def clear(self):
         self.cache.clear()
@@ -71,6 +79,7 @@ class Machine(RuleBasedStateMachine):
         s, held = self.cache.stats(), [key for key in self.sizes if key in self.cache]
         assert s.entries == len(self.cache) == len(held) and (s.size < 0 or s.entries <= s.size)
         assert s.nbytes == sum(self.sizes[key] for key in held) <= (s.max_bytes or s.nbytes)
+        assert {e.key: e.nbytes for e in self.cache.entries()} == {k: self.sizes[k] for k in held}
         assert s.hits + s.misses == self.lookups
         assert self.victims <= s.evictions <= s.misses - s.entries
 
@@ -137,6 +146,40 @@ def test_an_entry_point_serves_the_variable_and_the_benchmark(tmp_path):
         PRIMITIVE_CACHE_POLICY="Mine",
     )
     assert '"policy": "mine"' in done.stdout
+
+
+def test_a_class_in_the_working_folder_serves_the_variable_and_the_benchmark(tmp_path):
+    (tmp_path / "trial.py").write_text(
+        f"from collections import OrderedDict\n{IMPORT}\n{inspect.getsource(Oldest)}"
+    )
+    done = python(
+        """
+        sys.path.remove("")
+        before = sys.path.copy()
+        pc.stats()
+        assert sys.modules["trial"] and sys.path == before
+        from primitive_cache.bench.cli import main
+        sys.exit(main("bench zipf --limit 99 --size 4 --policy trial:Oldest --policy fifo --json".split()))
+    """,
+        cwd=tmp_path,
+        PRIMITIVE_CACHE_POLICY="trial:Oldest",
+    )
+    _, mine, fifo, _ = json.loads(done.stdout)
+    assert (mine["policy"], mine["misses"]) == ("trial:Oldest", fifo["misses"])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("nowhere:Mine", "No module named"),
+        ("json:Mine", "no attribute"),
+        ("builtins:dict", "not a subclass"),
+        (":", "failed to load"),
+    ],
+)
+def test_a_class_that_does_not_load_is_named_with_the_cause(name, message):
+    with pytest.raises(ValueError, match=f"policy '{name}'.*{message}"):
+        PrimitiveCache(policy=name)
 
 
 @pytest.mark.parametrize("answer", [(), ["stranger"]])
