@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
 
+from primitive_cache.bench.streams.stream import Floats, Ints
 from primitive_cache.caching.ledger import Size
 from primitive_cache.policies import Policy
 
@@ -27,6 +28,22 @@ class Setup(NamedTuple):
         """What a cache or ledger needs to be this setup."""
         policy = "clear-all" if self.policy in (OFF, UNBOUNDED) else self.policy
         return {"size": self.size, "max_bytes": self.max_bytes, "policy": policy}
+
+
+class Timings(NamedTuple):
+    """Measured live: each miss's key and creation time, and each turn's bookkeeping."""
+
+    keys: Ints
+    creations: Floats
+    turns: Floats
+
+
+class Difference(TypedDict):
+    """A row's score less a rival's, and the half width of its interval."""
+
+    policy: str
+    seconds: float
+    margin_seconds: float
 
 
 @dataclass(frozen=True)
@@ -54,12 +71,18 @@ class Row:
     peak_rss_bytes: int | None = None
     unbuilt_lookups: int | None = None
     unbuilt: dict[str, int] | None = None
+    pooled_creation_seconds: float | None = None
+    differences: list[Difference] | None = None
     _timeline: list[int] = field(default_factory=list, repr=False)
+    _timings: Timings | None = field(default=None, repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if not name.startswith("_")}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     @property
     def score(self) -> float:
         """What ranks the policies. Kernel time is the same for all, and noisy."""
-        return self.creation_seconds + (self.bookkeeping_seconds or 0.0)
+        pooled = self.pooled_creation_seconds
+        return (self.creation_seconds if pooled is None else pooled) + (
+            self.bookkeeping_seconds or 0.0
+        )

@@ -32,10 +32,12 @@ def percent(share: float) -> str:
     )
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Align the first column left and the others right."""
+def table(rows: Sequence[Sequence[str]], labels: int = 1) -> list[str]:
+    """Align the first `labels` columns left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        "  ".join(
+            [*map(str.ljust, row[:labels], widths), *map(str.rjust, row[labels:], widths[labels:])]
+        ).rstrip()
         for row in rows
     ]

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.context import BaseContext
+from typing import Any
 
 #: A fresh interpreter inherits no heap, no peak RSS and no threads.
-CONTEXT = multiprocessing.get_context("spawn")
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def quick() -> Any:
+    """Return a context whose processes are forks of one fresh interpreter, which imports once."""
+    if sys.platform != "linux":
+        return SPAWN
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["primitive_cache.bench.cli"])
+    return context
 
 
 def end_with_parent() -> None:
@@ -22,5 +34,5 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def pool(count: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, CONTEXT, initializer=end_with_parent)
+def pool(count: int, context: BaseContext = SPAWN) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, context, initializer=end_with_parent)

@@ -12,10 +12,26 @@ from typing import NoReturn
 from primitive_cache.bench import text
 from primitive_cache.bench.cli import advise, bench, info, record
 from primitive_cache.bench.cli.output import say
-from primitive_cache.errors import ConfigError, InputError, LibraryError, UnsupportedError
+from primitive_cache.envconfig import warn_of_unknown_variables
+from primitive_cache.errors import (
+    ConfigError,
+    InputError,
+    LibraryError,
+    PolicyError,
+    UnsupportedError,
+)
 
 # Each has `add_arguments` and `run`, and its docstring is its help.
 _COMMANDS = {"bench": bench, "advise": advise, "record": record, "info": info}
+_EXPECTED = (
+    InputError,
+    ConfigError,
+    LibraryError,
+    PolicyError,
+    UnsupportedError,
+    OSError,
+    MemoryError,
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,13 +78,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.streams += unknown
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
+    warn_of_unknown_variables()
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (InputError, ConfigError, LibraryError, UnsupportedError, OSError, MemoryError) as error:
+    except _EXPECTED as error:
         say(f"primitive-cache: error: {' '.join(str(error).split(chr(10)))}")
         return 2
     except KeyboardInterrupt:

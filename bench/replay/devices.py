@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +29,7 @@ class Built(NamedTuple):
 
 
 class Cpu:
-    """`build`, `prepare` and `run` raise one of `plans.REFUSALS` for a key they cannot replay."""
+    """Each step raises one of `plans.REFUSALS` for a key that it cannot replay."""
 
     backend = CPU
 
@@ -37,16 +39,22 @@ class Cpu:
         self._dst: Any = None
         self._nbytes = -1
 
-    def build(self, name: str) -> Built:
+    def decode(self, name: str) -> Callable[[], Built]:
+        """Read a key's text, which is no part of its creation, and return what creates it."""
         if key := keys.decode(name):
-            return self._build_call(key._replace(place=self._place))
+            return functools.partial(self._build_call, key._replace(place=self._place))
         if logged := LogLine.parse(name):
-            return self._build_logged(logged)
+            return self._decode_logged(logged)
         raise UnsupportedError("its key describes no primitive")
 
-    def _build_logged(self, logged: LogLine) -> Built:
-        plan, nbytes = rebuild.rebuild(logged)
-        return Built(plan, 1, nbytes)
+    def _decode_logged(self, logged: LogLine) -> Callable[[], Built]:
+        create = rebuild.decode(logged)
+
+        def build() -> Built:
+            plan, nbytes = create()
+            return Built(plan, 1, nbytes)
+
+        return build
 
     def _build_call(self, key: Key) -> Built:
         described = plans.describe(key)
@@ -76,8 +84,8 @@ class Cpu:
 class Cuda(Cpu):
     backend = "cuda"
 
-    def _build_logged(self, logged: LogLine) -> Built:
-        return self._build_call(as_operator.key_of(logged, self._place))
+    def _decode_logged(self, logged: LogLine) -> Callable[[], Built]:
+        return functools.partial(self._build_call, as_operator.key_of(logged, self._place))
 
     def _two_of_ones(self, nbytes: int) -> Any:
         return [BACKENDS[self.backend].xp.full((nbytes // 4,), 1, np.float32) for _ in range(2)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import signal
 import time
@@ -17,7 +18,7 @@ import psutil
 
 from primitive_cache.bench import workers
 from primitive_cache.bench.replay.devices import DEVICES, Built
-from primitive_cache.bench.results import Row, Setup
+from primitive_cache.bench.results import Row, Setup, Timings
 from primitive_cache.bench.simulation.simulator import make_row
 from primitive_cache.bench.streams.stream import Stream, family
 from primitive_cache.caching.cache import PrimitiveCache
@@ -28,14 +29,16 @@ from primitive_cache.limits import memory_limit
 _TURN = 250  # Lookups.
 _SETTLE_SECONDS = 0.005  # The previous worker's OpenMP threads spin for a while.
 _MOST_TOGETHER = 10
+_DECODED = 512  # Keys. More would show in the peak RSS.
 Progress = Callable[[int], object]
 
 
 def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -> Row:
     """The policy sees the stream's costs and sizes, so the counts equal the simulator's."""
     device = DEVICES[device_name]()
+    decode = functools.lru_cache(_DECODED)(device.decode)
     reasons: dict[int, str] = {}
-    creation, latency = np.zeros(len(stream)), np.zeros(len(stream))
+    creation, bookkeeping, rest = np.zeros((3, len(stream)))
     missed = np.zeros(len(stream), bool)
     # The cache holds only a key's number. Its plan is freed here, outside the policy's time.
     plans: dict[int, Built | None] = {}
@@ -49,21 +52,22 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
     def refuse(key: int, error: Exception) -> None:
         reasons[key] = f"{family(stream.key_name(key))[0] or 'key'}: {error}"
 
-    def build(key: int) -> Built | None:
+    def build(key: int) -> tuple[Built | None, float]:
         if key not in reasons:
             try:
-                return device.build(stream.key_name(key))
+                create = decode(stream.key_name(key))
+                start = perf_counter()
+                return create(), perf_counter() - start
             except REFUSALS as error:
                 refuse(key, error)
-        return None
+        return None, 0.0
 
     def factory() -> Ticket:
         nonlocal in_factory
         start = perf_counter()
-        plans[key] = build(key)
+        plans[key], creation[position] = build(key)
         missed[position] = True
         in_factory = perf_counter() - start
-        creation[position] = in_factory * (key not in reasons)
         return Ticket(key)
 
     # The library's one-time set-up for each kind of primitive is no policy's doing.
@@ -71,7 +75,7 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         build(key)
 
     cache = PrimitiveCache(**setup.arguments)
-    bookkeeping, peak = 0.0, 0
+    peak = 0
     progress(0)
     for position in range(len(stream)):
         key, cost, nbytes = (
@@ -82,7 +86,7 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         in_factory, start = 0.0, perf_counter()
         cache.get_or_create(key, factory, cost_seconds=cost, nbytes=nbytes)
         found = perf_counter()
-        bookkeeping += found - start - in_factory
+        bookkeeping[position] = found - start - in_factory
         built, resumed = plans[key], found
         try:
             if built:
@@ -95,7 +99,7 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         del built
         while evicted:
             del plans[evicted.pop()]
-        latency[position] = found - start + perf_counter() - resumed
+        rest[position] = perf_counter() - resumed
         peak = max(peak, len(cache))
         if position % _TURN == _TURN - 1:
             progress(_TURN)
@@ -108,7 +112,7 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         raise InputError(
             f"{stream.name}: no key can be rebuilt ({unbuilt.most_common(1)[0][0]}). Use --simulate"
         )
-    stats = cache.stats()
+    stats, latency = cache.stats(), creation + bookkeeping + rest
     return make_row(
         stream,
         setup,
@@ -116,7 +120,7 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         creation,
         mode="live",
         evictions=stats.evictions,
-        bookkeeping_seconds=bookkeeping,
+        bookkeeping_seconds=float(bookkeeping.sum()),
         peak_entries=peak,
         peak_nbytes=stats.peak_nbytes,
         total_seconds=float(latency.sum()),
@@ -125,6 +129,11 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         peak_rss_bytes=peak_rss(),
         unbuilt_lookups=unbuilt.total(),
         unbuilt=dict(unbuilt),
+        _timings=Timings(
+            stream.ids[missed],
+            creation[missed],
+            np.add.reduceat(bookkeeping, range(0, len(stream), _TURN)),
+        ),
     )
 
 
@@ -154,7 +163,7 @@ class _Worker:
     """A replay in a fresh process, so that no policy inherits another's heap or peak RSS."""
 
     def __init__(self, stream: Stream, setup: Setup, device: str) -> None:
-        context = workers.CONTEXT
+        context = workers.quick()
         self._label = f"{stream.name}: the replay under {setup.label}"
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_work, args=(theirs, stream, setup, device))
@@ -202,16 +211,17 @@ def run_together(
         return [result for result in results if isinstance(result, Row)]
 
 
-def run(stream: Stream, setups: Sequence[Setup], device: str, progress: Progress) -> list[Row]:
+def run(
+    stream: Stream, setups: Sequence[Setup], device: str, progress: Progress, rss: int = 0
+) -> list[Row]:
     """Replay each setup. They take turns, so that a machine's slow spells fall on all alike.
 
-    The first runs alone, and shows how many fit into memory together.
+    Unless the `rss` of a replay is known, the first runs alone, and shows how many fit into memory.
     """
-    rows = run_together(stream, setups[:1], device, progress)
-    room = min(psutil.virtual_memory().available, memory_limit()) // (
-        3 * (rows[0].peak_rss_bytes or 1)
-    )
+    rows = [] if rss else run_together(stream, setups[:1], device, progress)
+    available = min(psutil.virtual_memory().available, memory_limit())
+    room = available // (3 * (rss or rows[0].peak_rss_bytes or 1))
     group = max(min(room, _MOST_TOGETHER), 1)
-    for start in range(1, len(setups), group):
+    for start in range(len(rows), len(setups), group):
         rows += run_together(stream, setups[start : start + group], device, progress)
     return rows

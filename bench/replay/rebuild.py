@@ -15,6 +15,7 @@ from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import PostOp, PrimitiveDesc
 from primitive_cache.backends.onednn.lowering import quirks
 from primitive_cache.backends.onednn.lowering.convolution import geometry
+from primitive_cache.backends.onednn.lowering.quirks import Chooser
 from primitive_cache.backends.onednn.plan import Buffer, OneDnnPlan
 from primitive_cache.backends.onednn.program import Program
 from primitive_cache.bench.streams.log_line import LogLine, Memory, Sliding, fields
@@ -88,7 +89,7 @@ class _Line:
             raise UnsupportedError("it has gaps or extra data in its layout")
         return MemoryDesc.tagged(self.lib, shape, DataType[memory.dtype], _tags()[memory.tag])
 
-    def choose(self, kind: str, *args: object) -> PrimitiveDesc:
+    def choose(self, kind: str, *args: object) -> Chooser:
         post_ops: list[PostOp] = []
         for attribute in self.logged.attributes.split():
             name, _, value = attribute.partition(":")
@@ -99,9 +100,9 @@ class _Line:
                     post_ops.append((Alg[algorithm], *map(float, (*numbers, "0", "0")[:2])))  # type: ignore[arg-type]
             elif name != "attr-scratchpad":
                 raise UnsupportedError(f"it has the attribute {name}")
-        return quirks.without_leaks(PrimitiveDesc(self.lib, kind, *args, post_ops=post_ops))
+        return lambda: quirks.without_leaks(PrimitiveDesc(self.lib, kind, *args, post_ops=post_ops))
 
-    def product(self, shapes: tuple[Dims, Dims, Dims, Dims], *rest: object) -> PrimitiveDesc:
+    def product(self, shapes: tuple[Dims, Dims, Dims, Dims], *rest: object) -> Chooser:
         """Choose a convolution or inner product, forward or backward."""
         kind, propagation = self.logged.kind, self.logged.propagation
         src, weight, bias, dst = (
@@ -115,25 +116,25 @@ class _Line:
         return self.choose(f"{kind}_{propagation}", *direct, *layouts, *rest, None)
 
 
-def _convolution(line: _Line) -> PrimitiveDesc:
+def _convolution(line: _Line) -> Chooser:
     s = Sliding.parse(line.logged.shape, transposed=line.logged.kind == "deconvolution")
     weight = (s.groups, s.weight[0] // s.groups, *s.weight[1:]) if s.groups > 1 else s.weight
     return line.product((s.src, weight, s.dst[1:2], s.dst), *geometry(s.window))
 
 
-def _inner_product(line: _Line) -> PrimitiveDesc:
+def _inner_product(line: _Line) -> Chooser:
     src, outputs = line.shape, fields(line.logged.shape)["oc"]
     return line.product((src, (outputs, *src[1:]), (outputs,), (src[0], outputs)))
 
 
-def _matmul(line: _Line) -> PrimitiveDesc:
+def _matmul(line: _Line) -> Chooser:
     left, right = line.logged.shapes()[:2]
     dst = (*map(max, left[:-2], right[:-2]), left[-2], right[-1])
     shapes = {"src": left, "wei": right, "bia": (1,) * (len(dst) - 1) + dst[-1:], "dst": dst}
     return line.choose("matmul", *(line.layout(role, s, free=True) for role, s in shapes.items()))
 
 
-def _pooling(line: _Line) -> PrimitiveDesc:
+def _pooling(line: _Line) -> Chooser:
     s = Sliding.parse(line.logged.shape)
     stride, *rest = geometry(s.window)
     layouts = line.layout("src", s.src), line.layout("dst", s.dst)
@@ -142,14 +143,15 @@ def _pooling(line: _Line) -> PrimitiveDesc:
     )
 
 
-def _sum(line: _Line) -> PrimitiveDesc:
+def _sum(line: _Line) -> Chooser:
     *sources, dst = (line.layout(index, line.shape) for index in range(len(line.memories)))
     count = len(sources)
     pointers = (c_void_p * count)(*(source._as_parameter_ for source in sources if source))
+    pointers.owners = sources  # type: ignore[attr-defined]
     return line.choose("sum", dst, count, (c_float * count)(*[1.0] * count), pointers)
 
 
-def _binary(line: _Line) -> PrimitiveDesc:
+def _binary(line: _Line) -> Chooser:
     left, right = line.logged.shapes()[:2]
     shapes = left, right, tuple(map(max, left, right))
     return line.choose("binary", line.algorithm, *map(line.layout, range(3), shapes))
@@ -160,7 +162,7 @@ def _same_shape(line: _Line) -> tuple[MemoryDesc | None, MemoryDesc | None]:
     return src, line.layout("dst", line.shape) or src
 
 
-def _normalization(line: _Line) -> PrimitiveDesc:
+def _normalization(line: _Line) -> Chooser:
     flags = sum(_FLAGS[letter] for letter in line.options.get("flags", "").replace("S", "CH"))
     statistics = [None] if line.logged.kind == "layer_normalization" else []
     return line.choose(
@@ -168,17 +170,17 @@ def _normalization(line: _Line) -> PrimitiveDesc:
     )
 
 
-def _eltwise(line: _Line) -> PrimitiveDesc:
+def _eltwise(line: _Line) -> Chooser:
     numbers = float(line.options["alpha"]), float(line.options["beta"])
     return line.choose("eltwise_forward", line.prop, line.algorithm, *_same_shape(line), *numbers)
 
 
-def _softmax(line: _Line) -> PrimitiveDesc:
+def _softmax(line: _Line) -> Chooser:
     axis = int(line.options["axis"]) % len(line.shape)
     return line.choose("softmax_forward", line.prop, line.algorithm, *_same_shape(line), axis)
 
 
-_KINDS: dict[str, Callable[[_Line], PrimitiveDesc]] = {
+_KINDS: dict[str, Callable[[_Line], Chooser]] = {
     "convolution": _convolution,
     "deconvolution": _convolution,
     "inner_product": _inner_product,
@@ -194,30 +196,31 @@ _KINDS: dict[str, Callable[[_Line], PrimitiveDesc]] = {
 }
 
 
-def rebuild(logged: LogLine) -> tuple[OneDnnPlan, int]:
-    """Return a plan, and the bytes that its one input and its output must each have.
+def decode(logged: LogLine) -> Callable[[], tuple[OneDnnPlan, int]]:
+    """Read a line, and return what creates its plan. Both raise `UnsupportedError`.
 
-    Every input reads the same memory. Raises `UnsupportedError` with the reason.
+    With the plan come the bytes that its one input and its output must each have. Every input
+    reads the same memory.
     """
     try:
         line = _Line(logged)
-        choice = _KINDS[logged.kind](line)
+        choose = _KINDS[logged.kind](line)
     except (LookupError, ValueError, ArithmeticError, AttributeError) as error:
         raise UnsupportedError(f"replay does not know {error}") from None
-    program = Program(line.lib)
     sources = range(Arg.MULTIPLE_SRC, Arg.MULTIPLE_SRC + len(line.memories) - 1)
     numbers = (*_INPUTS, *_OUTPUTS, *(sources if logged.kind == "sum" else ()))
-    buffers, largest = {}, 0
-    for number in numbers:
-        if nbytes := (layout := choice.memory_desc(number)).nbytes:
-            largest = max(largest, nbytes)
-            if number in _OUTPUTS[:3]:
-                buffers[number] = Buffer(layout, OUTPUT)
-            elif number in _OUTPUTS or (
-                number in _STATISTICS and "G" not in line.options.get("flags", "")
-            ):
-                buffers[number] = Buffer(layout, SCRATCH, program.reserve(nbytes))
-            else:
-                buffers[number] = Buffer(layout, 0)
-    program.add(choice, buffers, {})
-    return program.finish(Tensor((0,), (1,), "float32")), largest
+    scratch = _OUTPUTS[3:] + (() if "G" in line.options.get("flags", "") else _STATISTICS)
+
+    def create() -> tuple[OneDnnPlan, int]:
+        desc, program = choose(), Program(line.lib)
+        buffers, largest = {}, 0
+        for number in numbers:
+            if nbytes := desc.nbytes(number):
+                largest = max(largest, nbytes)
+                slot = SCRATCH if number in scratch else OUTPUT if number in _OUTPUTS else 0
+                offset = program.reserve(nbytes) if slot == SCRATCH else 0
+                buffers[number] = Buffer(desc.memory_desc(number), slot, offset)
+        program.add_as_it_is(desc, buffers)
+        return program.finish(Tensor((0,), (1,), "float32")), largest
+
+    return create

@@ -49,7 +49,8 @@ def _section(
     stream: Stream, advice: Advice, results: Sequence[Row], scheduler: str | None
 ) -> dict[str, Any]:
     sample, sizes, size = stream.head(SAMPLE), _sizes(advice), max(advice.capacity, 1)
-    policies = [row.policy for row in results if row.policy not in REFERENCES] or _POLICIES
+    asked = dict.fromkeys(row.policy for row in results if row.policy not in REFERENCES)
+    policies = list(asked or _POLICIES)
     smooth = sample.smoothed() if stream.source else sample
     rows = sweep.run([smooth], sweep.setups(policies, sizes, [None], belady=True), scheduler)
     timed = [

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from primitive_cache.bench import text
-from primitive_cache.bench.results import REFERENCES, Row
-
-_LEAST_NOISE = {"live": 0.03, "simulated": 0.01}
+from primitive_cache.bench.comparison import LEAST_DIFFERENCE
+from primitive_cache.bench.results import Row
 
 
 def _bound(row: Row) -> str:
@@ -26,8 +26,9 @@ def cells(rows: Sequence[Row]) -> list[list[str]]:
         "policy": lambda r: r.policy,
         "size": _bound,
         "hit rate": lambda r: f"{r.hits / r.lookups:.1%}",
-        "evictions": lambda r: f"{r.evictions:,}",
+        "misses": lambda r: f"{r.misses:,}",
         "creation": lambda r: text.seconds(r.creation_seconds),
+        "pooled": lambda r: _optional(r.pooled_creation_seconds, text.seconds),
         "avoidable": lambda r: text.seconds(r.avoidable_seconds),
         "overhead": lambda r: _optional(
             r.bookkeeping_seconds, lambda s: text.seconds(s / r.lookups)
@@ -41,41 +42,62 @@ def cells(rows: Sequence[Row]) -> list[list[str]]:
             "p99": lambda r: _optional(r.p99_seconds, text.seconds),
             "peak RSS": lambda r: _optional(r.peak_rss_bytes, text.mebibytes),
         }
+    else:
+        del columns["pooled"]
     return [list(columns), *([cell(row) for cell in columns.values()] for row in rows)]
 
 
-def noise(rows: Sequence[Row]) -> float:
-    """Return the share by which timings of the same work differ.
+def contests(rows: Sequence[Row]) -> list[list[Row]]:
+    """Return, for each bound, the policies that competed under it, the best first."""
+    found = defaultdict(list)
+    for row in rows:
+        if row.differences:
+            found[row.size, row.max_bytes].append(row)
+    return [sorted(rivals, key=lambda row: row.score) for rivals in found.values()]
 
-    Every policy makes each key's first creation, so the spread of that time is measured noise.
-    """
-    firsts = [r.creation_seconds - r.avoidable_seconds for r in rows if r.policy not in REFERENCES]
-    spread = 1 - min(firsts) / max(firsts) if max(firsts, default=0) > 0 else 0.0
-    return max(spread, _LEAST_NOISE[rows[0].mode])
+
+def _gap(better: Row, worse: Row) -> tuple[bool, str]:
+    """Return whether the difference is beyond its margin, and both as shares of the worse score."""
+    seconds = better.score - worse.score
+    (margin, *_) = (
+        d["margin_seconds"]
+        for d in better.differences or ()
+        if (d["policy"], d["seconds"]) == (worse.policy, seconds)
+    )
+    shares = (text.percent(abs(value) / (worse.score or 1)) for value in (seconds, margin))
+    return -seconds > margin, " +/- ".join(shares)
 
 
 def verdicts(rows: Sequence[Row]) -> list[str]:
-    """Return one sentence for each bound under which policies competed."""
-    contests = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row.score):
-        if row.policy not in REFERENCES:
-            contests[_bound(row)].append(row)
-    margin, sentences = noise(rows), []
-    for bound in dict.fromkeys(_bound(row) for row in rows if row.policy not in REFERENCES):
-        best, *others = contests[bound]
-        if not others:
-            continue
-        gaps = {row.policy: 1 - best.score / row.score for row in others}
-        tied = [best.policy, *(policy for policy, gap in gaps.items() if gap <= margin)]
-        beaten = [
-            f"{text.percent(gap)} less than {name}" for name, gap in gaps.items() if gap > margin
-        ]
+    """Return a paragraph for each bound under which policies competed."""
+    paragraphs = []
+    for best, *others in contests(rows):
+        gaps = [(row, *_gap(best, row)) for row in others]
+        tied = [best.policy, *(row.policy for row, is_clear, _ in gaps if not is_clear)]
         head = f"{best.policy} wins" if len(tied) == 1 else f"a tie between {' and '.join(tied)}"
-        sentences.append(
-            f"At size {bound}, {head}: {text.seconds(best.score)} of creation and bookkeeping"
-            f"{''.join(f', {gap}' for gap in beaten)} (noise: {text.percent(margin)})."
-        )
-    return sentences
+        ahead = "".join(f", {gap} less than {row.policy}" for row, _, gap in gaps)
+        sentences = [
+            f"At size {_bound(best)}, {head}: {text.seconds(best.score)} of creation and "
+            f"bookkeeping{ahead}."
+        ]
+        for better, worse in itertools.pairwise(others):
+            is_clear, gap = _gap(better, worse)
+            doubt = "" if is_clear else ", which is within the noise"
+            sentences.append(f"{better.policy} takes {gap} less than {worse.policy}{doubt}.")
+        paragraphs.append(" ".join(sentences))
+    return paragraphs
+
+
+def by_stream(results: Sequence[Sequence[Row]]) -> list[list[str]]:
+    """Return a header and a line per stream: who wins, and each creation time over the least."""
+    lines = [["stream", "winner", *(row.policy for row in results[0])]]
+    for rows in results:
+        least = min(row.creation_seconds for row in rows)
+        ratios = {row.policy: row.creation_seconds / least for row in rows}
+        winners = [policy for policy, ratio in ratios.items() if ratio <= 1 + LEAST_DIFFERENCE]
+        names = "all tie" if len(winners) == len(rows) else " = ".join(winners)
+        lines.append([rows[0].stream, names, *(f"{ratio:.2f}" for ratio in ratios.values())])
+    return lines
 
 
 def unbuilt(rows: Sequence[Row]) -> list[str]:

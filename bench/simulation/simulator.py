@@ -14,7 +14,7 @@ from primitive_cache.bench.results import BELADY, OFF, TIMELINE_BINS, UNBOUNDED,
 from primitive_cache.bench.simulation.distances import previous_uses
 from primitive_cache.bench.streams import catalog
 from primitive_cache.bench.streams.stream import Floats, Stream
-from primitive_cache.caching.ledger import BATCH, Ledger, Size, checked_size
+from primitive_cache.caching.ledger import BATCH, Ledger, Size, checked_max_bytes, checked_size
 from primitive_cache.policies import Entry, Policy
 from primitive_cache.policies.helpers.heap import Heap
 
@@ -26,10 +26,10 @@ def simulate(
     *,
     policy: str | Policy,
     size: Size,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
 ) -> dict[str, Any]:
     """Simulate a policy on a bundled stream or a file. Return a row as in `bench --json`."""
-    setup = Setup(policy, checked_size(size), max_bytes)
+    setup = Setup(policy, checked_size(size), checked_max_bytes(max_bytes))
     _check_reference(setup)
     return run(catalog.load(stream), setup).as_dict()
 

@@ -15,7 +15,7 @@ from primitive_cache.bench.streams.stream import Stream
 from primitive_cache.caching.ledger import Size
 from primitive_cache.errors import InputError
 
-_WORTH_PROCESSES = 2_000_000  # Fewer lookups in all are done before more processes have started.
+_WORTH_PROCESSES = 1_000_000  # Fewer lookups in all are done before more processes have started.
 _CONNECT_SECONDS = 10
 
 
@@ -26,7 +26,7 @@ def setups(
     chosen = [Setup(OFF, 0)]
     for max_bytes in dict.fromkeys(limits):
         for size in dict.fromkeys(sizes):
-            chosen += [Setup(policy, size, max_bytes) for policy in dict.fromkeys(policies)]
+            chosen += [Setup(policy, size, max_bytes) for policy in policies]
             # With entries of unequal size under a byte limit, the rule is not the optimum.
             if belady and max_bytes is None and isinstance(size, int) and size > 0:
                 chosen.append(Setup(BELADY, size))
@@ -38,7 +38,7 @@ def _executor(scheduler: str | None, lookups: int) -> Iterator[Executor]:
     if scheduler is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         count = min(cores or 1, lookups // _WORTH_PROCESSES + 1)
-        pool = workers.pool(count) if count > 1 else ThreadPoolExecutor(1)
+        pool = workers.pool(count, workers.quick()) if count > 1 else ThreadPoolExecutor(1)
         try:
             yield pool
         except BrokenExecutor:

@@ -19,6 +19,7 @@ def _run(a: argparse.Namespace) -> None:
     if a.suite == "cache":
         overheads.flatness()
         overheads.lookups()
+        overheads.bookkeeping()
         overheads.caching()
     elif a.suite == "footprints":
         footprints.compare()
@@ -30,6 +31,8 @@ def _run(a: argparse.Namespace) -> None:
         operators.linear()
     elif a.suite == "policies":
         policies.measured()
+    elif a.suite == "policies-simulated":
+        policies.simulated()
     elif a.suite == "advice":
         sizing_advice.check(sizes, a.width)
     elif a.suite == "gpu":
@@ -65,6 +68,7 @@ def main() -> None:
             "torch",
             "torch-memory",
             "policies",
+            "policies-simulated",
             "advice",
             "gpu",
         ),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 import cachetools
@@ -13,9 +13,9 @@ import numpy as np
 import primitive_cache as pc
 from primitive_cache.bench.speed.timing import race, rss, show
 from primitive_cache.bench.text import mebibytes, seconds
-from primitive_cache.policies import registry
 
 _KEYS = [("conv", (1, 64, n, n)) for n in range(200)]
+_TURNS, _TURN = 40, 5000
 
 
 def _hits(cache: pc.PrimitiveCache) -> Callable[[], None]:
@@ -45,24 +45,31 @@ def lookups() -> None:
     ]
     show("A get_or_create hit", ("cache", "time", "x cachetools.cached with a lock"), rows)
 
-    def per_lookup(policy: str, size: int) -> str:
-        cache = pc.PrimitiveCache(size=size, policy=policy)
-        for key in range(size + 1):
-            cache.get_or_create(key, object)
-        keys = np.random.default_rng(0).integers(0, 2 * size, 100_000).tolist()
-        start = perf_counter()
-        for key in keys:
-            cache.get_or_create(key, object)
-        return seconds((perf_counter() - start) / len(keys))
 
-    scaling = [
-        (name, per_lookup(name, 1000), per_lookup(name, 100_000)) for name in registry.BUILT_IN
-    ]
-    show(
-        "A lookup in a full cache, half of them misses",
-        ("policy", "size 1,000", "size 100,000"),
-        scaling,
-    )
+def _half_misses(size: int, costs: Sequence[float | None]) -> list[float]:
+    """Return the mean time of a lookup under LRU and under the default policy, which take turns."""
+    caches = [pc.PrimitiveCache(size=size, policy=policy) for policy in ("lru", "adaptive")]
+    turns = np.random.default_rng(0).integers(0, 2 * size, (_TURNS, _TURN)).tolist()
+    times = np.zeros((_TURNS + 1, 2))
+    for turn, keys in enumerate([range(size + 1), *turns]):
+        for rival, cache in enumerate(caches):
+            start = perf_counter()
+            for key in keys:
+                cache.get_or_create(key, object, cost_seconds=costs[key])
+            times[turn, rival] = perf_counter() - start
+    return list(times[1:].mean(0) / _TURN)
+
+
+def bookkeeping() -> None:
+    """With cheap values `adaptive` is LRU. With uneven costs, its shadows run all the time."""
+    uneven = np.random.default_rng(0).lognormal(-8, 0.5, 200_000).tolist()
+    rows = []
+    for name, costs in (("measured, under 1 us", [None] * len(uneven)), ("given, uneven", uneven)):
+        for size in (1000, 100_000):
+            lru, ours = _half_misses(size, costs)
+            rows.append((name, f"{size:,}", seconds(lru), seconds(ours), f"{ours / lru:.2f}"))
+    header = "costs", "size", "lru", "adaptive", "ratio"
+    show("A lookup in a full cache, half of them misses", header, rows)
 
 
 def caching() -> None:

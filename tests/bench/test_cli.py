@@ -1,12 +1,15 @@
 import gzip
 import json
 import os
+import re
 import resource
 import subprocess
 
 import pytest
 
 from primitive_cache.bench.cli import main
+from primitive_cache.bench.results import Setup
+from primitive_cache.bench.simulation import simulator
 from primitive_cache.bench.streams import catalog
 from primitive_cache.envconfig import child_environment
 from support import ROOT, python
@@ -87,6 +90,35 @@ def test_the_table_ends_with_the_winner(capsys):
         == 0
     )
     assert "At size 256, evict-one wins" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_the_default_run_shows_every_stream_and_ends_with_the_variables(capsys):
+    assert main(["bench", "--limit", "700"]) == 0
+    out, err = capsys.readouterr()
+    lines = {
+        line.split()[0]: line.split() for line in out.split("Simulated")[1].splitlines() if line
+    }
+    assert lines["stream"][-4:] == ["evict-one", "clear-all", "lru", "adaptive"]
+    assert catalog.DESCRIPTIONS.keys() <= lines.keys()
+    lru, best = simulate_loop("lru"), min(map(simulate_loop, lines["stream"][-4:]))
+    assert lines["loop"][-2] == f"{lru / best:.2f}" != "1.00"
+    assert re.search(
+        r"\nexport PRIMITIVE_CACHE_POLICY=[a-z-]+\nexport PRIMITIVE_CACHE_SIZE=auto\n$", out
+    )
+    assert err == ""  # No progress bar, since this is no terminal.
+
+
+def simulate_loop(policy):
+    return simulator.run(catalog.load("loop", 700), Setup(policy, 256)).creation_seconds
+
+
+def test_a_policy_entered_twice_runs_twice_at_the_same_prices(capsys):
+    _, first, second, _ = as_json(
+        capsys, *["bench", "zipf", "--limit", "99", "--policy", "lru", "--policy", "lru"]
+    )
+    assert first["pooled_creation_seconds"] == second["pooled_creation_seconds"] > 0
+    assert first["creation_seconds"] != second["creation_seconds"]
+    assert first["differences"][0]["seconds"] == -second["differences"][0]["seconds"]
 
 
 def test_list(capsys):

@@ -5,7 +5,7 @@ import primitive_cache as pc
 from primitive_cache.bench.replay import live
 from primitive_cache.bench.replay.devices import Cpu
 from primitive_cache.bench.report import ranking
-from primitive_cache.bench.results import Row, Setup
+from primitive_cache.bench.results import Setup
 from primitive_cache.bench.streams import catalog, readers
 from primitive_cache.bench.streams.readers import verbose
 from primitive_cache.bench.streams.stream import family
@@ -21,7 +21,7 @@ def replay(stream):
 def test_every_kind_of_primitive_in_the_real_streams_is_rebuilt(name):
     device, names = Cpu(), catalog.load(name).names
     for key in {*{family(key): key for key in names}.values(), *names[:: len(names) // 40]}:
-        device.prepare(built := device.build(key))
+        device.prepare(built := device.decode(key)())
         device.run(built)
         assert family(key)[0] in built.plan.implementation
 
@@ -34,7 +34,7 @@ def test_onednn_itself_logs_the_same_problems_again():
         for name in catalog.REAL:
             for key in catalog.load(name, 400).names[::3]:
                 print("wanted", key, flush=True)
-                devices.Cpu().build(key)
+                devices.Cpu().decode(key)()
     """,
         ONEDNN_VERBOSE="2",
     )
@@ -66,26 +66,20 @@ def test_our_own_recordings_are_replayed(tmp_path):
     assert (row.lookups, row.unbuilt_lookups) == (3, 0)
 
 
-@pytest.mark.parametrize(
-    ("avoidable", "first", "verdict"),
-    [
-        (3.0, 1.0, "a wins: 2 s of creation and bookkeeping, 50% less than b"),
-        (1.02, 1.0, "a tie between a and b"),
-        (1.2, 1.4, "a tie"),
-    ],
-)
-def test_a_difference_within_the_noise_is_a_tie(avoidable, first, verdict):
-    def row(policy, avoidable, first):
-        return Row(
-            "s", policy, 8, None, "live", 9, 3, 1, 8, 0, avoidable + first, avoidable, 0.0, 8, 0
-        )
+def test_reading_a_keys_text_is_not_timed(monkeypatch):
+    """The clock is a counter here, which only the decoding moves by much."""
+    clock, decode = [0.0], Cpu.decode
 
-    assert (
-        verdict
-        in ranking.verdicts(
-            [row("a", 1.0, 1.0), row("b", avoidable, first), row("unbounded", 0, 0.5)]
-        )[0]
+    def slow_decode(self, name):
+        clock[0] += 1000
+        return decode(self, name)
+
+    monkeypatch.setattr(Cpu, "decode", slow_decode)
+    monkeypatch.setattr(
+        live, "perf_counter", lambda: clock.__setitem__(0, clock[0] + 1) or clock[0]
     )
+    row = replay(catalog.load("loop", 20))
+    assert row.creation_seconds == row.misses == 20 and row.total_seconds < 1000
 
 
 def test_keys_whose_data_does_not_fit_are_counted_and_passed_over(tmp_path):

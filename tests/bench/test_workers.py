@@ -68,7 +68,7 @@ def test_a_busy_worker_ends_when_its_parent_is_killed(tmp_path, call):
 def test_a_killed_worker_is_an_error_with_a_message(tmp_path, call, message):
     with working(tmp_path, call) as (parent, children):
         for child in children:
-            if "--multiprocessing-fork" in child.cmdline():
+            if child.ppid() != parent.pid:  # The fork server's children are the workers.
                 child.kill()
         last = parent.communicate(timeout=60)[1].splitlines()[-1]
         assert "InputError" in last and message in last

@@ -82,13 +82,19 @@ class Program(Assembly):
                     afterwards.append((staged, buffer))
                 else:
                     self.reorder(buffer, staged)
-        self._append(desc, self._compile(desc), arguments, sweep)
+        self.add_as_it_is(desc, arguments, sweep)
         for staged, buffer in afterwards:
             self.reorder(staged, buffer)
 
+    def add_as_it_is(
+        self, desc: PrimitiveDesc, arguments: dict[int, Buffer], sweep: Sweep | None = None
+    ) -> None:
+        """Add a primitive whose arguments have the layouts that it wants."""
+        self._append(desc, self._compile(desc), arguments, sweep)
+
     def reorder(self, src: Buffer, dst: Buffer) -> None:
         desc = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
-        self._append(desc, self._compile(desc), {Arg.SRC: src, Arg.DST: dst})
+        self.add_as_it_is(desc, {Arg.SRC: src, Arg.DST: dst})
 
     def packed(self, weight: Tensor, layout: MemoryDesc) -> Buffer:
         """Ask the layer that owns `weight` to supply it in `layout`."""

@@ -56,6 +56,11 @@ class PrimitiveDesc:
         """Whether this is oneDNN's plain C++ code, which can be a thousand times slower."""
         return "ref" in self.implementation
 
+    def nbytes(self, argument: int) -> int:
+        """Return an argument's size, which is 0 if the primitive does not take it."""
+        pointer = self.lib.quick.dnnl_primitive_desc_query_md(self, Query.exec_arg_md, argument)
+        return int(self.lib.quick.dnnl_memory_desc_get_size(c_void_p(pointer)))
+
     def memory_desc(self, argument: int) -> MemoryDesc:
         pointer = self.lib.quick.dnnl_primitive_desc_query_md(self, Query.exec_arg_md, argument)
         # A copy, so that no plan keeps this object, which can be as large as the primitive.
