@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from operator import attrgetter
 
 from primitive_cache.policies.adaptive.shadows import Shadows, Trace
@@ -12,7 +13,7 @@ from primitive_cache.policies.helpers.fingerprints import fingerprint
 
 # These two are per entry of the cache.
 _LEAD_LIFE = 16  # Misses over which the shadows are compared.
-_REMEMBERED = 24  # Evicted keys whose history is kept.
+_REMEMBERED = 32  # Evicted keys whose history is kept.
 # Worth may trail by this many misses, and this many per entry, and still choose the victims. But
 # not after a run of new keys, which may be a new phase in which old visits mean nothing.
 _DOUBT, _DOUBT_PER_ENTRY, _NEW_PHASE = 3, 0.03, 32
@@ -29,11 +30,18 @@ class Contest:
         #: What the real cache's misses have cost, and what worth has saved over age.
         self.spent = self.saved = 0.0
         self._evicted: OrderedDict[int | None, Trace] = OrderedDict()
+        # What the leading shadow dropped for the last choice, and which shadow that was.
+        self._ahead: list[Trace] = []
+        self._by_worth = False
         self._misses = self._reviewed_misses = 0
         self._reviewed_lead = self._doubt = self._new_phase = 0.0
 
     def catch_up(self, fresh: Sequence[Entry], uses: Iterable[Entry]) -> None:
         """Take in new entries, and then uses, among which is the first of each new one."""
+        for spared in self._ahead:
+            if spared.entry:
+                self.shadows.take_back(self._by_worth, spared)
+        self._ahead = []
         for entry in fresh:
             cost = entry.cost_seconds + _LEAST_COST
             if cost > _MOST_COST:
@@ -47,8 +55,8 @@ class Contest:
             else:
                 entry._trace = Trace(entry, cost)
             self.spent += cost
-            self.count += 1
-            self._misses += 1
+        self.count += len(fresh)
+        self._misses += len(fresh)
         self.shadows.use(map(_TRACE, uses))
 
     def review(self) -> None:
@@ -63,19 +71,17 @@ class Contest:
         for _ in range(len(self._evicted) - _REMEMBERED * count):
             self._evicted.popitem(False)
 
-    def evict(self) -> Entry:
+    def choose(self, count: int) -> list[Entry]:
+        """Return up to `count` victims. Any not forgotten by the next `catch_up` is spared."""
         shadows = self.shadows
-        if shadows.lead > 0 or (
+        self._by_worth = by_worth = shadows.lead > 0 or (
             shadows.lead > self._doubt and shadows.clock - shadows.last_return <= self._new_phase
-        ):
-            dropped, drop = shadows.dropped_by_worth, shadows.drop_cheapest
+        )
+        if dropped := shadows.dropped_by_worth if by_worth else shadows.dropped_by_age:
+            traces = list(islice(dropped, count))
         else:
-            dropped, drop = shadows.dropped_by_age, shadows.drop_oldest
-        victim = dropped.popitem(False)[0].entry if dropped else None
-        while victim is None:
-            victim = drop().entry
-        self.forget(victim)
-        return victim
+            traces = self._ahead = shadows.drop_ahead(by_worth, count)
+        return [trace.entry for trace in traces if trace.entry]
 
     def forget(self, entry: Entry) -> None:
         trace = self._evicted[entry._fingerprint] = entry._trace

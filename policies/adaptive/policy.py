@@ -3,6 +3,7 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from primitive_cache.policies.adaptive.contest import Contest
 from primitive_cache.policies.base import Entry, Policy
@@ -12,10 +13,13 @@ from primitive_cache.policies.base import Entry, Policy
 _TRIAL, _SHORTEST_TRIAL, _LEAST_GAIN = 32, 3000, 0.007
 _SHORTEST_REST, _LONGEST_REST = 4, 16
 _CHEAP_SECONDS = 1e-5  # If entries cost less on average, the contest takes longer than it can save.
-_REVIEW = 16  # Evictions.
+_REVIEW = 32  # Evictions.
 _MOST_WEIGHT = (
     1e200  # After some millions of visits, the contest starts anew to stay within floats.
 )
+# After a creation the CPU's caches are cold, which doubles the time of the first turn of any loop.
+# So several victims are chosen at once: at most this many, and one per so many entries.
+_BATCH, _BATCH_SHARE = 8, 16
 _BACKLOG, _STRETCH = 1 << 15, 256
 
 
@@ -30,6 +34,7 @@ class Adaptive(Policy):
     def __init__(self) -> None:
         self._log: deque[Entry] = deque(maxlen=_BACKLOG)
         self._fresh: list[Entry] = []
+        self._victims: list[Entry] = []  # Those chosen to go next, the first one last.
         self._size = sys.maxsize
         self._start_over()
 
@@ -58,6 +63,7 @@ class Adaptive(Policy):
 
     def on_remove(self, entry: Entry) -> None:
         self._catch_up()
+        self._victims.clear()
         if self._contest:
             self._contest.forget(entry)
         else:
@@ -66,11 +72,25 @@ class Adaptive(Policy):
             self._start_over()
 
     def evict(self) -> Sequence[Entry]:
-        if not self._countdown:
+        while True:
+            if not self._victims:
+                self._choose()
+            if (victim := self._victims.pop()) not in self._log:  # A use since then spares it.
+                break
+        if self._contest:
+            self._contest.forget(victim)
+        else:
+            del self._by_age[victim]
+        return (victim,)
+
+    def _choose(self) -> None:
+        if self._countdown <= 0:
             self._review()
-        self._countdown -= 1
         self._catch_up()
-        return (self._contest.evict() if self._contest else self._by_age.popitem(False)[0],)
+        contest, batch = self._contest, min(self._count() // _BATCH_SHARE + 1, _BATCH)
+        self._victims = contest.choose(batch) if contest else list(islice(self._by_age, batch))
+        self._victims.reverse()
+        self._countdown -= len(self._victims)
 
     def _count(self) -> int:
         return len(self._fresh) + (self._contest.count if self._contest else len(self._by_age))
@@ -81,11 +101,8 @@ class Adaptive(Policy):
         if self._contest:
             self._contest.catch_up(fresh, uses)
         else:
-            by_age = self._by_age
-            for entry in fresh:
-                by_age[entry] = None
-            for entry in uses:
-                by_age.move_to_end(entry)
+            self._by_age.update(dict.fromkeys(fresh))
+            deque(map(self._by_age.move_to_end, uses), 0)
         log.clear()
         fresh.clear()
 

@@ -33,7 +33,7 @@ class Trace:
         self.cost = cost
         self.nbytes = entry.nbytes
         self.visits = 0.0
-        #: The clock when it last left the window.
+        #: The clock when it last left the window, or would have if it had not left early.
         self.left = 0
         #: Whether the shadow by worth holds it.
         self.is_kept = False
@@ -75,7 +75,7 @@ class Shadows:
         self._width = min(max(self._width, 1), count / 2)
         self._widening = _WIDENING / usual_cost
         self._narrowing = _NARROWING / usual_cost / count
-        self._full_after = _FULL_VISIT * count - self._width
+        self._full_after = max(_FULL_VISIT * count - self._width, 0)
         half_life = _HALF_LIFE + _HALF_LIFE_PER_ENTRY * count
         self.weight *= 2 ** min((self.clock - self._weighed_at) / half_life, 64)
         self._weighed_at = self.clock
@@ -94,7 +94,7 @@ class Shadows:
                 away = clock - trace.left
                 if away > self._full_after:
                     trace.visits += self.weight
-                else:
+                elif away > 0:
                     trace.visits += self.weight * (away + self._width) / (_FULL_VISIT * self._count)
                 if not trace.is_kept:
                     nearness = 1.0 if away <= _JUST_AFTER else _JUST_AFTER / away
@@ -156,6 +156,32 @@ class Shadows:
                 self._worth_bytes += trace.nbytes
                 return trace
 
+    def drop_ahead(self, by_worth: bool, count: int) -> list[Trace]:
+        """Let one shadow drop as if up to `count` misses came now. Return the keys still cached."""
+        victims: list[Trace] = []
+        drop = self.drop_cheapest if by_worth else self.drop_oldest
+        turn, count = 0, min(count, len(self._window) - 1)
+        while turn < count or not victims:
+            turn += 1
+            if (trace := drop()).entry:
+                victims.append(trace)
+            if by_worth and turn < count and self._window:
+                self._leave_window(turn)
+        return victims
+
+    def take_back(self, by_worth: bool, trace: Trace) -> None:
+        """Undo the drop of a key that was then used before its turn came."""
+        if by_worth:
+            trace.is_kept = True
+            self._worth_room -= 1
+            self._worth_bytes -= trace.nbytes
+            self._enqueue(trace)
+        else:
+            self._older[trace] = None
+            self._older.move_to_end(trace, last=False)
+            self._age_room -= 1
+            self._age_bytes -= trace.nbytes
+
     def by_age(self) -> list[Entry]:
         """Return the real cache's entries, the least recently used first."""
         traces = *self.dropped_by_age, *self._older, *self._window
@@ -177,9 +203,9 @@ class Shadows:
                 for trace in queues[level]:
                     self._enqueue(trace)
 
-    def _leave_window(self) -> None:
+    def _leave_window(self, ahead: int = 0) -> None:
         trace = self._window.popitem(False)[0]
-        trace.left = self.clock
+        trace.left = self.clock + ahead
         self._older[trace] = None
         if not trace.queued_with:
             self._enqueue(trace)

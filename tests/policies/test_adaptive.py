@@ -82,7 +82,7 @@ def test_what_it_remembers_is_bounded():
     for key in np.random.default_rng(0).zipf(1.1, 20_000).tolist():
         cache.get_or_create(key, int, cost_seconds=1)
     traces = sum(type(thing) is Trace for thing in gc.get_objects())
-    assert 20 < traces < 30 * 20 < cache.stats().misses / 10
+    assert 20 < traces < 40 * 20 < cache.stats().misses / 10
 
 
 def run(keys, size=20, cost=1e-3):
@@ -105,7 +105,7 @@ def test_with_cheap_entries_it_is_lru():
 def test_it_rests_while_it_gains_nothing_and_comes_back():
     zipf = (-np.random.default_rng(0).zipf(1.1, 30_000)).tolist()
     _, awake = run([*range(10_000), *zipf])
-    assert awake[100:3000].all() and not awake[4000:10_000].any() and awake[-15_000:].all()
+    assert awake[100:2900].all() and not awake[4000:10_000].any() and awake[-15_000:].all()
 
 
 def test_it_starts_anew_before_its_weights_overflow(monkeypatch):
