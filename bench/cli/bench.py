@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import json
-import sys
 from argparse import Namespace
-from typing import NoReturn
-
-from tqdm import tqdm
 
 from primitive_cache.backends.cuda import backend as cuda
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.bench import advice, comparison, text
-from primitive_cache.bench.cli import arguments
+from primitive_cache.bench.cli import arguments, overview
 from primitive_cache.bench.cli.arguments import AddArgument
-from primitive_cache.bench.cli.output import check_report, say, show, wrapped, write_report
+from primitive_cache.bench.cli.output import (
+    check_report,
+    progress_bar,
+    say,
+    show,
+    wrapped,
+    write_report,
+)
 from primitive_cache.bench.replay import live
 from primitive_cache.bench.report import ranking
-from primitive_cache.bench.results import BELADY, REFERENCES, Row, Setup
+from primitive_cache.bench.results import BELADY, REFERENCES, Setup
 from primitive_cache.bench.simulation import sweep
-from primitive_cache.bench.streams import catalog, synthetic
+from primitive_cache.bench.streams import catalog
 from primitive_cache.bench.streams.stream import Stream
 from primitive_cache.envconfig import parse_bytes, parse_size
 from primitive_cache.errors import InputError
@@ -102,39 +105,6 @@ def _check_live(a: Namespace) -> None:
         raise InputError(f"{error} (--simulate works without oneDNN)") from None
 
 
-def _progress(lookups: int) -> tqdm[NoReturn]:
-    hidden = not sys.stderr.isatty()
-    return tqdm(total=lookups, unit=" lookups", unit_scale=True, leave=False, disable=hidden)
-
-
-def _by_stream(rows: list[Row], count: int) -> list[list[Row]]:
-    return [rows[at : at + count] for at in range(0, len(rows), count)]
-
-
-def _show_other_streams(limit: int | None) -> None:
-    sys.stdout.flush()
-    streams = [catalog.load(name, limit).smoothed() for name in catalog.REAL]
-    streams += [catalog.load(name, limit) for name in synthetic.PATTERNS]
-    setups = [Setup(policy, _SIMULATED_SIZE) for policy in _LIVE_POLICIES]
-    with _progress(sum(map(len, streams)) * len(setups)) as bar:
-        rows = sweep.run(streams, setups, progress=bar.update)
-    header, *lines = ranking.by_stream(_by_stream(rows, len(setups)))
-    kinds = ["real"] * len(catalog.REAL) + ["synthetic"] * len(synthetic.PATTERNS)
-    cells = [[header[0], "kind", *header[1:]]]
-    cells += [[line[0], kind, *line[1:]] for line, kind in zip(lines, kinds, strict=True)]
-    part = f"the first {limit:,} lookups of " if limit else ""
-    heading = (
-        f"The winner depends on the input. Simulated on {part}every bundled stream at size "
-        f"{_SIMULATED_SIZE}, creation time over the winner's:"
-    )
-    show(["", *wrapped(heading), "", *text.table(cells, labels=3), ""])
-
-
-def _show_variables(winner: str) -> None:
-    show(wrapped("To use the live winner, and let the cache find its own size:"))
-    show([f"export PRIMITIVE_CACHE_POLICY={winner}", "export PRIMITIVE_CACHE_SIZE=auto"])
-
-
 def run(a: Namespace) -> int:
     if a.list:
         listed = [
@@ -158,14 +128,15 @@ def run(a: Namespace) -> int:
         [p for p in asked if p not in REFERENCES], sizes, a.max_bytes or [None], belady=a.simulate
     )
 
-    with _progress(sum(map(len, streams)) * len(setups)) as bar:
+    with progress_bar(sum(map(len, streams)) * len(setups)) as bar:
         if a.simulate:
             rows = sweep.run(streams, setups, a.scheduler, bar.update)
         else:
             rss = 0 if a.streams or a.limit or a.device != "cpu" else _LIVE_RSS
             rows = [row for s in streams for row in live.run(s, setups, a.device, bar.update, rss)]
 
-    results = list(map(comparison.compared, _by_stream(rows, len(setups))))
+    count = len(setups)
+    results = [comparison.compared(rows[at : at + count]) for at in range(0, len(rows), count)]
     for index, (stream, own) in enumerate(zip(streams, results, strict=True)):
         for warning in ranking.unbuilt(own):
             say(f"warning: {stream.name}: {warning}")
@@ -174,8 +145,8 @@ def run(a: Namespace) -> int:
             show(["", *text.table(ranking.cells(own)), ""])
             show(line for verdict in ranking.verdicts(own) for line in wrapped(verdict))
     if not (a.json or a.simulate or a.streams or a.policy or a.size or a.max_bytes):
-        _show_other_streams(a.limit)
-        _show_variables(ranking.contests(results[0])[0][0].policy)
+        overview.show_streams([Setup(p, _SIMULATED_SIZE) for p in _LIVE_POLICIES], a.limit)
+        overview.show_variables(ranking.contests(results[0])[0][0].policy)
     if a.json:
         print(json.dumps([row.as_dict() for own in results for row in own], indent=2))
     if a.report:

@@ -9,6 +9,9 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NoReturn
+
+from tqdm import tqdm
 
 from primitive_cache.bench import advice, text
 from primitive_cache.bench.results import Row
@@ -22,6 +25,11 @@ def say(message: str) -> None:
 
 def show(lines: Iterable[str]) -> None:
     print(*map(text.printable, lines), sep="\n")
+
+
+def progress_bar(total: int, unit: str = " lookups") -> tqdm[NoReturn]:
+    hidden = not sys.stderr.isatty()
+    return tqdm(total=total, unit=unit, unit_scale=total > 999, leave=False, disable=hidden)
 
 
 def wrapped(paragraph: str) -> list[str]:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from primitive_cache.bench import text
-from primitive_cache.bench.comparison import LEAST_DIFFERENCE
 from primitive_cache.bench.results import Row
 
 
@@ -86,18 +85,6 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
             sentences.append(f"{better.policy} takes {gap} less than {worse.policy}{doubt}.")
         paragraphs.append(" ".join(sentences))
     return paragraphs
-
-
-def by_stream(results: Sequence[Sequence[Row]]) -> list[list[str]]:
-    """Return a header and a line per stream: who wins, and each creation time over the least."""
-    lines = [["stream", "winner", *(row.policy for row in results[0])]]
-    for rows in results:
-        least = min(row.creation_seconds for row in rows)
-        ratios = {row.policy: row.creation_seconds / least for row in rows}
-        winners = [policy for policy, ratio in ratios.items() if ratio <= 1 + LEAST_DIFFERENCE]
-        names = "all tie" if len(winners) == len(rows) else " = ".join(winners)
-        lines.append([rows[0].stream, names, *(f"{ratio:.2f}" for ratio in ratios.values())])
-    return lines
 
 
 def unbuilt(rows: Sequence[Row]) -> list[str]:

@@ -34,7 +34,7 @@ def setups(
 
 
 @contextmanager
-def _executor(scheduler: str | None, lookups: int) -> Iterator[Executor]:
+def executor(scheduler: str | None, lookups: int) -> Iterator[Executor]:
     if scheduler is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         count = min(cores or 1, lookups // _WORTH_PROCESSES + 1)
@@ -69,8 +69,8 @@ def run(
     """Return a row for each stream and setup, in that order. Workers need none of the files."""
     bare = [replace(stream, names=[], kernels=None, missed=None, rss=[]) for stream in streams]
     rows = []
-    with _executor(scheduler, sum(map(len, streams)) * len(setups)) as executor:
-        futures = [executor.submit(simulator.run, s, setup) for s in bare for setup in setups]
+    with executor(scheduler, sum(map(len, streams)) * len(setups)) as pool:
+        futures = [pool.submit(simulator.run, s, setup) for s in bare for setup in setups]
         for future in futures:
             rows.append(future.result())
             progress(rows[-1].lookups)
