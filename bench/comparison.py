@@ -18,6 +18,8 @@ from primitive_cache.bench.streams.stream import Floats
 _DEVIATIONS = 3  # A margin is this many standard errors.
 # The same code runs this much faster in one process than in another, all along.
 _PROCESS_SPREAD = 0.06
+# A simulation's bookkeeping is one timing, with about this relative and absolute error.
+_SIMULATED_SPREAD, _SIMULATED_SECONDS = 0.08, 0.003
 #: A smaller share of the score is a tie, however certain.
 LEAST_DIFFERENCE = 0.01
 
@@ -50,6 +52,8 @@ def _margin(a: Row, b: Row, prices: _Prices | None) -> float:
         turns = a._timings.turns - b._timings.turns
         variance += len(turns) * turns.var(ddof=1) if len(turns) > 1 else turns[0] ** 2
     bookkeeping = max(a.bookkeeping_seconds or 0.0, b.bookkeeping_seconds or 0.0)
+    if not prices:
+        variance = (_SIMULATED_SPREAD * bookkeeping) ** 2 + _SIMULATED_SECONDS**2
     noise = _DEVIATIONS * math.sqrt(variance) + _PROCESS_SPREAD * bookkeeping
     return max(noise, LEAST_DIFFERENCE * max(a.score, b.score))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import sys
+import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.context import BaseContext
@@ -16,7 +17,8 @@ SPAWN = multiprocessing.get_context("spawn")
 
 def quick() -> Any:
     """Return a context whose processes are forks of one fresh interpreter, which imports once."""
-    if sys.platform != "linux":
+    # The fork server's socket lies in the temporary folder, and its path may have 107 bytes.
+    if sys.platform != "linux" or len(os.fsencode(tempfile.gettempdir())) > 64:
         return SPAWN
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["primitive_cache.bench.cli"])

@@ -146,7 +146,7 @@ def run(a: Namespace) -> int:
             show(line for verdict in ranking.verdicts(own) for line in wrapped(verdict))
     if not (a.json or a.simulate or a.streams or a.policy or a.size or a.max_bytes):
         overview.show_streams([Setup(p, _SIMULATED_SIZE) for p in _LIVE_POLICIES], a.limit)
-        overview.show_variables(ranking.contests(results[0])[0][0].policy)
+        overview.show_variables(ranking.winners(ranking.contests(results[0])[0]))
     if a.json:
         print(json.dumps([row.as_dict() for own in results for row in own], indent=2))
     if a.report:

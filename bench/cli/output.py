@@ -57,7 +57,8 @@ def write_report(
 ) -> None:
     from primitive_cache.bench.report import page
 
-    say("Plotting...")
+    if sys.stderr.isatty():
+        say("Plotting...")
     html = page.render(parts, scheduler)
     if path.is_file():  # A write that fails must leave the earlier report.
         with tempfile.TemporaryDirectory(dir=path.resolve().parent) as folder:

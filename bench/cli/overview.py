@@ -11,6 +11,7 @@ from primitive_cache.bench.comparison import LEAST_DIFFERENCE
 from primitive_cache.bench.results import Setup
 from primitive_cache.bench.simulation import simulator, sweep
 from primitive_cache.bench.streams import catalog
+from primitive_cache.policies import registry
 
 _USUAL_LOOKUPS = 70_000
 
@@ -46,6 +47,8 @@ def show_streams(setups: Sequence[Setup], limit: int | None) -> None:
     show(["", *wrapped(heading), "", *text.table(cells, labels=3), ""])
 
 
-def show_variables(winner: str) -> None:
-    show(wrapped("To use the live winner, and let the cache find its own size:"))
+def show_variables(winners: Sequence[str]) -> None:
+    winner = registry.DEFAULT if registry.DEFAULT in winners else winners[0]
+    which = "the live winner" if len(winners) == 1 else "one of those that tied live"
+    show(wrapped(f"To use {which}, and let the cache find its own size:"))
     show([f"export PRIMITIVE_CACHE_POLICY={winner}", "export PRIMITIVE_CACHE_SIZE=auto"])

@@ -67,14 +67,19 @@ def _gap(better: Row, worse: Row) -> tuple[bool, str]:
     return -seconds > margin, " +/- ".join(shares)
 
 
+def winners(contest: Sequence[Row]) -> list[str]:
+    """Return the best policy of a contest, and those that tie with it."""
+    best, *others = contest
+    return [best.policy, *(row.policy for row in others if not _gap(best, row)[0])]
+
+
 def verdicts(rows: Sequence[Row]) -> list[str]:
     """Return a paragraph for each bound under which policies competed."""
     paragraphs = []
     for best, *others in contests(rows):
-        gaps = [(row, *_gap(best, row)) for row in others]
-        tied = [best.policy, *(row.policy for row, is_clear, _ in gaps if not is_clear)]
+        tied = winners([best, *others])
         head = f"{best.policy} wins" if len(tied) == 1 else f"a tie between {' and '.join(tied)}"
-        ahead = "".join(f", {gap} less than {row.policy}" for row, _, gap in gaps)
+        ahead = "".join(f", {_gap(best, row)[1]} less than {row.policy}" for row in others)
         sentences = [
             f"At size {_bound(best)}, {head}: {text.seconds(best.score)} of creation and "
             f"bookkeeping{ahead}."

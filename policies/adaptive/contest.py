@@ -68,7 +68,10 @@ class Contest:
         self.usual_cost = self.spent / self._misses
         self._doubt = -self.usual_cost * (_DOUBT + _DOUBT_PER_ENTRY * count)
         self._new_phase = min(_NEW_PHASE, count / 6)
-        for _ in range(len(self._evicted) - _REMEMBERED * count):
+        self.trim()
+
+    def trim(self) -> None:
+        for _ in range(len(self._evicted) - _REMEMBERED * self.count):
             self._evicted.popitem(False)
 
     def choose(self, count: int) -> list[Entry]:

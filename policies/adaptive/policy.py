@@ -66,6 +66,7 @@ class Adaptive(Policy):
         self._victims.clear()
         if self._contest:
             self._contest.forget(entry)
+            self._contest.trim()
         else:
             del self._by_age[entry]
         if not self._count():

@@ -21,6 +21,7 @@ _HALF_LIFE, _HALF_LIFE_PER_ENTRY = 20_000, 200  # Visits after which an earlier 
 _FULL_VISIT = 0.4  # A key that returns within this share of the cache earns less than one visit.
 # The window widens when a key is missed just after it left, and slowly narrows at other misses.
 _FIRST_WINDOW, _JUST_AFTER, _WIDENING, _NARROWING = 11, 3, 0.6, 0.4
+_MOST_WEIGHT = 8  # In usual misses. A pause during a creation must not move the window far.
 
 
 class Trace:
@@ -73,8 +74,7 @@ class Shadows:
         self._worth_bytes += max_bytes - self._max_bytes
         self._count, self._size, self._max_bytes = count, size, max_bytes
         self._width = min(max(self._width, 1), count / 2)
-        self._widening = _WIDENING / usual_cost
-        self._narrowing = _NARROWING / usual_cost / count
+        self._usual_cost = usual_cost
         self._full_after = max(_FULL_VISIT * count - self._width, 0)
         half_life = _HALF_LIFE + _HALF_LIFE_PER_ENTRY * count
         self.weight *= 2 ** min((self.clock - self._weighed_at) / half_life, 64)
@@ -97,10 +97,7 @@ class Shadows:
                 elif away > 0:
                     trace.visits += self.weight * (away + self._width) / (_FULL_VISIT * self._count)
                 if not trace.is_kept:
-                    nearness = 1.0 if away <= _JUST_AFTER else _JUST_AFTER / away
-                    if self.lead > 0:  # So no long burst can be going unseen.
-                        nearness *= nearness
-                    self._width += trace.cost * (nearness * self._widening - self._narrowing)
+                    self._missed(trace.cost, away)
             if older.pop(trace, True):
                 self.lead += trace.cost
                 if self.dropped_by_age:
@@ -202,6 +199,18 @@ class Shadows:
             for level in sorted(queues):
                 for trace in queues[level]:
                     self._enqueue(trace)
+
+    def _missed(self, cost: float, away: int) -> None:
+        """Adapt the window to a miss by worth, of a key that left it `away` visits ago."""
+        nearness = 1.0 if away <= _JUST_AFTER else _JUST_AFTER / away
+        if self.lead > 0:  # So no long burst can be going unseen.
+            nearness *= nearness
+        weight = cost / self._usual_cost
+        self._width += (nearness * _WIDENING - _NARROWING / self._count) * (
+            weight if weight < _MOST_WEIGHT else _MOST_WEIGHT
+        )
+        if not 1 <= self._width <= self._count / 2:
+            self._width = min(max(self._width, 1), self._count / 2)
 
     def _leave_window(self, ahead: int = 0) -> None:
         trace = self._window.popitem(False)[0]

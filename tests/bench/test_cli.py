@@ -203,3 +203,11 @@ def test_a_report_that_cannot_be_written_leaves_the_earlier_one(tmp_path):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
     )
     assert (done.returncode, path.read_text(), len(list(tmp_path.iterdir()))) == (2, "earlier", 1)
+
+
+def test_a_tie_keeps_the_default_and_a_long_temporary_folder_is_no_obstacle(tmp_path):
+    (folder := tmp_path / ("long" * 20)).mkdir()
+    done = command("bench", "--limit", "1", env=child_environment(TMPDIR=str(folder)), text=True)
+    assert (
+        "a tie" in done.stdout and "tied live" in done.stdout and "POLICY=adaptive" in done.stdout
+    )

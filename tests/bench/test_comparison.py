@@ -81,3 +81,11 @@ def test_each_bound_is_a_contest_of_its_own():
         "At size 8, a tie",
         "At size 9, a tie",
     ]
+
+
+@pytest.mark.parametrize(("first", "second"), [(0.002, 0.007), (1.0, 1.25)])
+def test_one_timing_of_a_simulations_bookkeeping_decides_little(first, second):
+    rows = [
+        Row("s", "a", 8, None, "simulated", 9, 1, 8, 1, 0, 0, 0, s, 1, 0) for s in (first, second)
+    ]
+    assert "a tie" in verdicts(compared(rows))[0]

@@ -76,11 +76,23 @@ def test_it_keeps_what_is_costly_and_under_a_byte_limit_what_is_small():
     )
 
 
+@pytest.mark.parametrize("size", [2, 8, 16])
+def test_a_few_huge_costs_do_no_harm(size):
+    for rng in map(np.random.default_rng, range(12)):
+        cache, costs = PrimitiveCache(size=size), np.where(rng.random(1500) < 0.005, 10, 1e-4)
+        for key, cost in zip(rng.integers(0, 3 * size, 1500).tolist(), costs, strict=True):
+            cache.get_or_create(key, int, cost_seconds=cost)
+        assert len(cache) == size
+
+
 def test_what_it_remembers_is_bounded():
     gc.collect()
     cache = PrimitiveCache(size=20)
     for key in np.random.default_rng(0).zipf(1.1, 20_000).tolist():
         cache.get_or_create(key, int, cost_seconds=1)
+    for key in range(-2000, 0):
+        cache.get_or_create(key, int, cost_seconds=1)
+        cache.discard(key)
     traces = sum(type(thing) is Trace for thing in gc.get_objects())
     assert 20 < traces < 40 * 20 < cache.stats().misses / 10
 
