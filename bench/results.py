@@ -77,7 +77,9 @@ class Row:
     _timings: Timings | None = field(default=None, repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        # A simulated row repeats exactly, but for its bookkeeping, on which differences depend.
+        return fields if self.mode == "live" else fields | {"differences": None}
 
     @property
     def score(self) -> float:
