@@ -138,7 +138,7 @@ def test_the_ways_for_long_sums_on_random_small_cases(monkeypatch, request, labe
         (quirks, "_WIDEST_EDGE", 0),
         (quirks, "_MOST_EDGE_TAPS", -1),
         (pooling_rules, "_LARGE_WINDOW", 1),
-        (normalization, "_LONGEST_ROW", 1),
+        (normalization, "_LONGEST_ROW", 2),
     ):
         monkeypatch.setattr(module, name, value)
     cpu, (draw_case, name, torch_only) = Backend(np, numpy_dtype(dtype)), CASES[label]
