@@ -45,20 +45,19 @@ class _Prices:
 
 
 def _margin(a: Row, b: Row, prices: _Prices | None) -> float:
-    variance = 0.0
+    bookkeeping = max(a.bookkeeping_seconds or 0.0, b.bookkeeping_seconds or 0.0)
     if prices and a._timings and b._timings:
         more = prices.misses(a._timings) - prices.misses(b._timings)
-        variance += float(more**2 @ prices.variances)
+        variance = float(more**2 @ prices.variances)
         turns = a._timings.turns - b._timings.turns
         variance += len(turns) * turns.var(ddof=1) if len(turns) > 1 else turns[0] ** 2
-    bookkeeping = max(a.bookkeeping_seconds or 0.0, b.bookkeeping_seconds or 0.0)
-    if not prices:
+    else:
         variance = (_SIMULATED_SPREAD * bookkeeping) ** 2 + _SIMULATED_SECONDS**2
     noise = _DEVIATIONS * math.sqrt(variance) + _PROCESS_SPREAD * bookkeeping
     return max(noise, LEAST_DIFFERENCE * max(a.score, b.score))
 
 
-def are_rivals(a: Row, b: Row) -> bool:
+def _are_rivals(a: Row, b: Row) -> bool:
     compete = a.policy not in REFERENCES and b.policy not in REFERENCES
     return compete and a is not b and (a.size, a.max_bytes) == (b.size, b.max_bytes)
 
@@ -79,7 +78,7 @@ def compared(rows: Sequence[Row]) -> list[Row]:
                 policy=b.policy, seconds=a.score - b.score, margin_seconds=_margin(a, b, prices)
             )
             for b in rows
-            if are_rivals(a, b)
+            if _are_rivals(a, b)
         ]
 
     return [replace(row, differences=differences(row)) for row in rows]

@@ -14,9 +14,8 @@ _TRIAL, _SHORTEST_TRIAL, _LEAST_GAIN = 32, 3000, 0.007
 _SHORTEST_REST, _LONGEST_REST = 4, 16
 _CHEAP_SECONDS = 1e-5  # If entries cost less on average, the contest takes longer than it can save.
 _REVIEW = 32  # Evictions.
-_MOST_WEIGHT = (
-    1e200  # After some millions of visits, the contest starts anew to stay within floats.
-)
+# After some millions of visits, the contest starts anew to stay within floats.
+_MOST_WEIGHT = 1e200
 # After a creation the CPU's caches are cold, which doubles the time of the first turn of any loop.
 # So several victims are chosen at once: at most this many, and one per so many entries.
 _BATCH, _BATCH_SHARE = 8, 16

@@ -21,7 +21,7 @@ _HALF_LIFE, _HALF_LIFE_PER_ENTRY = 20_000, 200  # Visits after which an earlier 
 _FULL_VISIT = 0.4  # A key that returns within this share of the cache earns less than one visit.
 # The window widens when a key is missed just after it left, and slowly narrows at other misses.
 _FIRST_WINDOW, _JUST_AFTER, _WIDENING, _NARROWING = 11, 3, 0.6, 0.4
-_MOST_WEIGHT = 8  # In usual misses. A pause during a creation must not move the window far.
+_MOST_PULL = 8  # In usual misses. A pause during a creation must not move the window far.
 
 
 class Trace:
@@ -207,7 +207,7 @@ class Shadows:
             nearness *= nearness
         weight = cost / self._usual_cost
         self._width += (nearness * _WIDENING - _NARROWING / self._count) * (
-            weight if weight < _MOST_WEIGHT else _MOST_WEIGHT
+            weight if weight < _MOST_PULL else _MOST_PULL
         )
         if not 1 <= self._width <= self._count / 2:
             self._width = min(max(self._width, 1), self._count / 2)
