@@ -1,10 +1,14 @@
-"""How much memory this process may use."""
+"""How much memory this process has, and may use."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 _ALWAYS_THERE = 8 << 20  # Less than this is not worth the system calls.
 
@@ -17,9 +21,28 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 
 def resident_bytes() -> int:
+    rss: int = _process(os.getpid()).memory_info().rss
+    return rss
+
+
+@functools.lru_cache(1)
+def _process(pid: int) -> Any:
     import psutil
 
-    return psutil.Process().memory_info().rss
+    return psutil.Process(pid)
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_size_t * 10),)
+
+
+def heap_bytes() -> int:
+    """Return what `malloc` has handed out, or 0 without glibc 2.33. It walks the free blocks."""
+    if (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        return 0
+    mallinfo.restype = _Mallinfo
+    words = mallinfo().words
+    return int(words[4] + words[7])  # hblkhd and uordblks
 
 
 def require(nbytes: int, what: str) -> None:

@@ -54,6 +54,7 @@ CASES: dict[str, Callable[[int], object]] = {
     "conv1d 31": lambda n: _conv(_x(1, 64, 900 + n), 64, 31, padding=15),
     "conv1d 128": lambda n: _conv(_x(1, 96, 200 + n), 96, 128, padding=64, groups=2),
     "conv1d 3 over 100,000": lambda n: _conv(_x(1, 8, 100_000 + n), 16, 3, padding=1),
+    "conv1d 7 over 50,000": lambda n: _conv(_x(1, 64, 50_000 + n), 64, 7, padding=3),
     "conv1d 1,001": lambda n: _conv(_x(1, 1, 4000 + n), 16, 1001),
     "conv3d 3x3x3": lambda n: _conv(_x(1, 32, 4, 4, 10 + n), 32, 3, padding=1),
     "conv_transpose1d 16": lambda n: pc.conv_transpose1d(

@@ -40,7 +40,7 @@ _PLAN_BYTES, _STEP_BYTES, _SWEEP_ROW_BYTES = 6 << 10, 4 << 10, 140
 # The code of an activation that needs `exp` or the like is repeated for each register.
 _SHORT_FUNCTIONS = Alg.eltwise_relu, Alg.eltwise_clip, Alg.eltwise_linear, Alg.binary_add
 _LONG_FUNCTION_BYTES = 32 << 10
-_WIDEST_PREDICTABLE = 3
+_WIDEST_PREDICTABLE, _LARGEST_ASSUMED = 3, 48 << 10
 
 _used_before: set[tuple[str, str]] = set()
 
@@ -59,9 +59,10 @@ def create(desc: PrimitiveDesc) -> tuple[Handle, int]:
     """Return a new primitive and its bytes, or raise `MemoryError` where oneDNN would abort."""
     shapes = [arg.shape for arg in desc.args if type(arg) is MemoryDesc]
     geometry = [arg for arg in desc.args if type(arg) is tuple]
-    nbytes, width = of_primitive(desc.kind, desc.implementation), 0
+    nbytes, width, tables = of_primitive(desc.kind, desc.implementation), 0, 0
     if "convolution" in desc.kind:
         nbytes += _convolution(desc, shapes, *geometry[:3])
+        tables = _row_tables(desc.implementation, shapes[0][-1], shapes[-1][-1])
         width = (shapes[1][-1] - 1) * (geometry[1][-1] + 1) + 1
     elif desc.kind == "pooling_forward" and desc.implementation.startswith("jit"):
         width = geometry[1][-1]
@@ -72,18 +73,20 @@ def create(desc: PrimitiveDesc) -> tuple[Handle, int]:
         nbytes += shapes[0][-1] * 7
     if "gemm:jit" not in desc.implementation:
         nbytes += _LONG_FUNCTION_BYTES * sum(op[0] not in _SHORT_FUNCTIONS for op in desc.post_ops)
-    limits.require(nbytes, f"oneDNN's {desc.kind} primitive")
-    if width <= _WIDEST_PREDICTABLE or sys.platform != "linux":
-        return desc.create_primitive(), nbytes
-    primitive, growth = _measured(desc)
-    return primitive, max(nbytes, growth)
+    limits.require(nbytes + tables, f"oneDNN's {desc.kind} primitive")
+    heap = limits.heap_bytes() if tables > _LARGEST_ASSUMED else 0
+    is_wide = width > _WIDEST_PREDICTABLE and sys.platform == "linux"
+    primitive, growth = _measured(desc) if is_wide else (desc.create_primitive(), 0)
+    if heap:
+        tables = min(max(limits.heap_bytes() - heap, 0), tables)
+    return primitive, max(nbytes + tables, growth)
 
 
 def _convolution(
     desc: PrimitiveDesc, shapes: list[Dims], stride: Dims, gaps: Dims, before: Dims
 ) -> int:
     name, weight = desc.implementation, shapes[1]
-    kernel, width, steps = weight[-len(stride) :], shapes[0][-1], shapes[-1][-1]
+    kernel, steps = weight[-len(stride) :], shapes[-1][-1]
     if name.startswith("jit:avx512"):  # Unrolled over a row of the kernel, and a vector of inputs.
         inputs = weight[-len(stride) - (2 if "backward_data" in desc.kind else 1)]
         return min(kernel[-1], 128) * min(inputs, 16) * 130
@@ -91,13 +94,22 @@ def _convolution(
         # A table of the kernel's taps for each row that reaches into the padding.
         rows = prod(2 * pad // step + 1 for pad, step in zip(before[:-1], stride, strict=False))
         return (rows + 2) * prod(kernel) * 30
-    # The others have tables with a place for each output of a row.
-    if name.startswith("brg_conv_bwd"):  # Also a kernel for each set of taps that has inputs.
+    if name.startswith("brg_conv_bwd"):  # A kernel for each set of taps that has inputs.
         taps = kernel[-1] - 1 - before[-1] // (gaps[-1] + 1)
-        return width * 16 + (36 << 10) * max(min(taps, steps), 0)
+        return (36 << 10) * max(min(taps, steps), 0)
+    return 0
+
+
+def _row_tables(name: str, inputs: int, outputs: int) -> int:
+    """Return the most that a convolution's tables take, with a place for each position in a row.
+
+    Some choices of blocks need no such tables. So large ones are looked for on the heap.
+    """
+    if name.startswith("brg_conv_bwd"):
+        return inputs * 16
     if name.startswith("brgconv_strided"):
-        return steps * 32
-    return steps * 16 if name.startswith(("brg_conv_fwd", "brgconv:")) else 0
+        return outputs * 32
+    return outputs * 16 if name.startswith(("brg_conv_fwd", "brgconv:")) else 0
 
 
 def _measured(desc: PrimitiveDesc) -> tuple[Handle, int]:
