@@ -8,6 +8,7 @@ import pytest
 import primitive_cache as pc
 from primitive_cache.backends.lookup import BACKENDS
 from primitive_cache.backends.onednn.lowering import normalization, pooling, quirks, reduction
+from primitive_cache.caching.context import current
 from primitive_cache.ir.dtypes import numpy_dtype
 from primitive_cache.ops import pooling as pooling_rules
 from support import python, reference
@@ -107,18 +108,45 @@ def test_layer_norm(make, length):
         np.testing.assert_allclose(pc.layer_norm(given, length, weight, bias), expected, atol=1e-4)
 
 
-def test_only_flat_rows_pay_for_a_second_normalization():
+@pytest.mark.parametrize("rows", [9, 90])
+def test_only_flat_rows_pay_for_a_second_normalization(rows):
     log = python(
-        """
-        x = rand(9, 768) + 0.5
+        f"""
+        x = rand({rows}, 768) + 0.5
         for value in (0, 77.7):
             x[3] = value
-            pc.layer_norm(x, 768)
+            assert not pc.layer_norm(x, 768)[3].any()
         """,
         ONEDNN_VERBOSE="1",
     ).stdout
     kinds = re.findall(r"exec,cpu,(\w+)", log)
     assert kinds == ["layer_normalization"] * 2 + ["binary", "layer_normalization"]
+
+
+def test_only_a_softmax_that_drifted_is_scaled_again():
+    log = python(
+        """
+        x = rand(3, 50_257)
+        pc.softmax(x)
+        x[1] = 0.7
+        x[1, 0] = 17.34
+        pc.softmax(x)
+        """,
+        ONEDNN_VERBOSE="1",
+    ).stdout
+    assert re.findall(r"exec,cpu,(softmax|binary)", log) == ["softmax", "softmax", "binary"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_long_sum_lands_on_reference_code(dtype):
+    if dtype not in BACKENDS["cpu"].dtypes():
+        pytest.skip(f"this CPU has no {dtype}")
+    for shape in ((70_001,), (3, 4097), (1025, 1), (5, 1031, 7), (2, 3, 300, 257), (9000, 2)):
+        for dim in (None, *range(len(shape))):
+            pc.sum(np.ones(shape, numpy_dtype(dtype)), dim)
+    names = [plan.implementation for plan, _ in current().slots.values()]
+    assert sum("matmul" in name for name in names) >= 8
+    assert not [name for name in names if "matmul,ref" in name]
 
 
 SUMS = [label for label in CASES if re.search("pool|sum|mean|softmax|layer_norm|area", label)]

@@ -12,10 +12,10 @@ CPU = Backend(np, "float32")
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-@pytest.mark.parametrize("length", [2, 37, 20_000])
+@pytest.mark.parametrize(("rows", "length"), [(6, 2), (40, 37), (6, 20_000)])
 @pytest.mark.parametrize("dim", [0, 1])
-def test_a_bad_value_spoils_its_softmax_row_and_no_other(backend, name, length, dim):
-    x = Draw(0).array(6, length)
+def test_a_bad_value_spoils_its_softmax_row_and_no_other(backend, name, rows, length, dim):
+    x = Draw(0).array(rows, length)
     x[0, 0] = x[1, -1] = np.nan
     x[2, -1], x[3], x[4, 0] = np.inf, -np.inf, -np.inf
     x = x if dim else x.T

@@ -49,7 +49,7 @@ class OneDnn:
         program = Program(library.load())
         with forking.native_code():
             lowering.lower(program, descriptor)
-            return program.wrap(program.finish(result))
+            return program.finish(result)
 
     def is_addressable(self, array: Any) -> bool:
         return bool(array.flags.aligned and array.dtype.isnative)

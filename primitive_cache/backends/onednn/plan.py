@@ -7,8 +7,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from ctypes import Structure, c_int, c_size_t, c_void_p
-from typing import Any, NamedTuple
+from ctypes import Structure, byref, c_int, c_size_t, c_void_p
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from primitive_cache.backends.onednn.binding.library import Handle, Library, che
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.protocol import Packing
 from primitive_cache.ir.dtypes import numpy_dtype
-from primitive_cache.ir.tensors import CONSTANTS, Tensor
+from primitive_cache.ir.tensors import Tensor
 
 _ALIGNED_FROM = 16 << 10  # A smaller output gains less from alignment than aligning it costs.
 _SCRATCH_KEPT = 16 << 20  # A thread keeps at most this much between calls.
@@ -42,8 +42,6 @@ def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:
     return block[start : start + nbytes]
 
 
-#: The slot of one more array, which the caller of a plan puts after the call's own.
-EXTRA = CONSTANTS - 1
 #: For each run of a step, the bytes by which its leading arguments are shifted.
 Sweep = Sequence[tuple[int, ...]]
 
@@ -64,8 +62,23 @@ class Step(NamedTuple):
     sweep: Sweep | None = None
 
 
+class Check(Protocol):
+    """Finds the rare results that oneDNN gets wrong, and mends them."""
+
+    def doubts(self, out: NDArray[Any], scratch: NDArray[np.uint8]) -> Any:
+        """Return None for a sound result. Every call pays for this."""
+
+    def mend(self, plan: OneDnnPlan, arrays: Sequence[Any], out: NDArray[Any], doubts: Any) -> None:
+        """Make `out` right, given what `doubts` returned."""
+
+
 class _Argument(Structure):
     _fields_ = (("number", c_int), ("memory", c_void_p))
+
+
+def _passed(handle: Handle) -> Any:
+    """Return the object that ctypes would otherwise make of a handle at each call."""
+    return c_void_p.from_param(handle._as_parameter_.value)
 
 
 class _Frame:
@@ -77,7 +90,7 @@ class _Frame:
         #: What each slot's memory objects point to.
         self.addresses: Sequence[int] | None = None
         self.bindings: list[tuple[c_void_p, int, int, Handle]] = []
-        self.calls: list[tuple[c_void_p, int, Any, Any]] = []
+        self.calls: list[tuple[Any, int, Any, Any]] = []
         for step in steps:
             first = len(self.bindings)
             arguments = (_Argument * len(step.arguments))()
@@ -86,7 +99,7 @@ class _Frame:
                 argument.number, argument.memory = number, memory._as_parameter_
                 self.bindings.append((memory._as_parameter_, buffer.slot, buffer.offset, memory))
             sweep = None if step.sweep is None else (self.bindings[first:], step.sweep)
-            self.calls.append((step.primitive._as_parameter_, len(arguments), arguments, sweep))
+            self.calls.append((_passed(step.primitive), len(arguments), byref(arguments), sweep))
 
 
 class _Workspace:
@@ -96,7 +109,7 @@ class _Workspace:
 
     def __init__(self, lib: Library, nbytes: int) -> None:
         self.handle = lib.new("stream", "stream_create", lib.engine, Setting.stream_default_flags)
-        self.stream = self.handle._as_parameter_
+        self.stream = _passed(self.handle)
         self.nbytes = nbytes
         self.block = aligned_bytes(nbytes)
         self.address = address(self.block)
@@ -126,6 +139,7 @@ class OneDnnPlan:
         packing: Packing | None,
         implementation: str,
         nbytes: int,
+        check: Check | None,
     ) -> None:
         self.packing = packing
         self.implementation = implementation
@@ -133,6 +147,7 @@ class OneDnnPlan:
         self.dst = dst
         self._lib = lib
         self._steps = steps
+        self._check = check
         self._scratch_bytes = scratch_bytes
         self._constants = np.frombuffer(constants, np.uint8)
         self._constants_at = address(self._constants)
@@ -153,7 +168,9 @@ class OneDnnPlan:
         addresses = []
         for array in arrays:  # A comprehension would cost a call on Python 3.11.
             addresses.append(0 if array is None else _word_at(id(array) + _DATA).value)  # noqa: PERF401
-        self.run(addresses, _word_at(id(out) + _DATA).value)
+        doubts = self.run(addresses, _word_at(id(out) + _DATA).value, out)
+        if doubts is not None and self._check is not None:
+            self._check.mend(self, arrays, out, doubts)
         return out
 
     def _allocate(self) -> NDArray[Any]:
@@ -163,14 +180,19 @@ class OneDnnPlan:
         start = -_word_at(id(block) + _DATA).value % ALIGNMENT
         return np.ndarray(self._shape, self._dtype, block, start, self._strides)
 
-    def run(self, inputs: Sequence[int], output: int, frame: _Frame | None = None) -> None:
-        """Run on raw addresses. The caller keeps their memory alive."""
+    def run(
+        self, inputs: Sequence[int], output: int, out: Any = None, frame: _Frame | None = None
+    ) -> Any:
+        """Run on raw addresses, whose memory the caller keeps alive.
+
+        Given the array `out` that lies at `output`, return the check's doubts about it.
+        """
         if frame is None:
             try:
                 frame = self._frames.pop()
             except IndexError:
                 with forking.native_code():  # A first run may set up oneDNN's statics.
-                    return self.run(inputs, output, _Frame(self._lib, self._steps))
+                    return self.run(inputs, output, out, _Frame(self._lib, self._steps))
         # The workspace is taken, not borrowed: a signal handler may run an operator meanwhile.
         workspaces = self._workspaces
         space, workspaces.idle = workspaces.idle, None
@@ -180,9 +202,10 @@ class OneDnnPlan:
         addresses = (*inputs, self._constants_at, space.address, output)
         bind, execute, stream = self._bind, self._execute, space.stream
         bound, frame.addresses = frame.addresses, addresses  # An exception drops the frame.
-        for memory, slot, offset, _ in frame.bindings:
-            if bound is None or bound[slot] != addresses[slot]:
-                bind(memory, addresses[slot] + offset)
+        if bound != addresses:
+            for memory, slot, offset, _ in frame.bindings:
+                if bound is None or bound[slot] != addresses[slot]:
+                    bind(memory, addresses[slot] + offset)
         for primitive, count, arguments, sweep in frame.calls:
             if sweep is None:
                 if status := execute(primitive, stream, count, arguments):
@@ -193,6 +216,10 @@ class OneDnnPlan:
                 for (memory, slot, offset, _), shift in zip(moving, row, strict=False):
                     bind(memory, addresses[slot] + offset + shift)
                 check(execute(primitive, stream, count, arguments), "primitive_execute")
+        doubts = (
+            None if self._check is None or out is None else self._check.doubts(out, space.block)
+        )
         if space.nbytes <= _SCRATCH_KEPT:
             workspaces.idle = space
         self._frames.append(frame)
+        return doubts

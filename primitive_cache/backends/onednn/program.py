@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -16,13 +16,13 @@ from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc, data
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.backends.onednn.plan import (
     Buffer,
+    Check,
     OneDnnPlan,
     Step,
     Sweep,
     address,
     aligned_bytes,
 )
-from primitive_cache.backends.protocol import Plan
 from primitive_cache.ir.tensors import OUTPUT, SCRATCH, Tensor, coalesce
 
 
@@ -38,8 +38,7 @@ class Program(Assembly):
         self._layouts: dict[object, MemoryDesc] = {}
         self._reorders: dict[object, tuple[PrimitiveDesc, Handle]] = {}
         self._packing: _Packing | None = None
-        #: What makes the backend's plan out of the finished one. See `checked`.
-        self.wrap: Callable[[OneDnnPlan], Plan] = lambda plan: plan
+        self.check: Check | None = None
 
     def layout(self, tensor: Tensor | None) -> MemoryDesc | None:
         return None if tensor is None else self._strided(tensor)
@@ -118,6 +117,7 @@ class Program(Assembly):
             packing=self._packing,
             implementation=" ".join(f"{c.kind},{c.implementation}" for c in self._descs),
             nbytes=self._nbytes + footprint.of_plan(len(self._steps), sweeps) + len(self.constants),
+            check=self.check,
         )
 
     def _buffer(self, given: Tensor | Buffer) -> Buffer:

@@ -9,10 +9,10 @@ from primitive_cache import forking
 from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Norm, Prop
 from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
-from primitive_cache.backends.onednn.checked import Centering, NanRows
+from primitive_cache.backends.onednn.checks import FlatRows, LongRows, NanRows
 from primitive_cache.backends.onednn.lowering.pointwise import apply, combine
 from primitive_cache.backends.onednn.lowering.reduction import add_up
-from primitive_cache.backends.onednn.plan import EXTRA, OneDnnPlan
+from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.program import Program
 from primitive_cache.ir.descriptors import BatchNorm, LayerNorm, Softmax
 from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
@@ -38,7 +38,7 @@ def softmax(p: Program, d: Softmax) -> None:
     desc = PrimitiveDesc(p.lib, "softmax_forward", Prop.forward_inference, algorithm, *layouts, 1)
     p.add(desc, {Arg.SRC: src}, {Arg.DST: dst})
     if src.shape[1] > 1:
-        p.wrap = lambda plan: NanRows(plan, d)
+        p.check = NanRows(d)
     if not is_long:
         return
     # Each row is off by one factor, which is its accurate sum.
@@ -50,7 +50,11 @@ def softmax(p: Program, d: Softmax) -> None:
         apply(p, (Alg.eltwise_log, 0.0, 0.0), sums, sums)
     else:
         add_up(p, dst, sums)
-    combine(p, Alg.binary_sub if d.log else Alg.binary_div, dst, sums, dst)
+    algorithm = Alg.binary_sub if d.log else Alg.binary_div
+    if dst.slot == OUTPUT:
+        p.check = LongRows(d, sums, functools.partial(_by_rows, p.lib, algorithm, dst, sums))
+    else:
+        combine(p, algorithm, dst, sums, dst)
 
 
 def layer_norm(p: Program, d: LayerNorm) -> None:
@@ -64,22 +68,22 @@ def layer_norm(p: Program, d: LayerNorm) -> None:
     kind = Prop.forward_inference
     if src.dtype == "float32":  # Sums of shorter numbers are exact.
         kind = Prop.forward_training  # This gives out the statistics.
-        means = Tensor(src.shape[:1], (1,), "float32", EXTRA)
-        outputs |= {Arg.MEAN: means, Arg.VARIANCE: means._replace(offset=means.size)}
-        subtraction = functools.partial(_subtraction, p.lib, d)
-        p.wrap = lambda plan: Centering(plan, d, subtraction)
+        statistics = p.temporary(src.like((2, src.shape[0])))
+        for row, number in enumerate((Arg.MEAN, Arg.VARIANCE)):
+            outputs[number] = statistics.narrow(0, row, 1).like(src.shape[:1])
+        means = statistics.like(d.src.shape[: -d.axes] + (1,) * d.axes, d.dst.order)
+        centering = functools.partial(_by_rows, p.lib, Alg.binary_sub, d.src, means)
+        p.check = FlatRows(d, statistics, centering)
     args = p.layout(src), p.layout(dst), None, d.eps, _affine_flags(d)
     p.add(PrimitiveDesc(p.lib, "layer_normalization_forward", kind, *args), inputs, outputs)
 
 
-def _subtraction(lib: Library, d: LayerNorm) -> OneDnnPlan:
-    """Return a plan that takes the input and its rows' means to an array with the same strides."""
-    src, dst = d.src._replace(slot=0), d.src._replace(slot=OUTPUT)
-    shape = src.shape[: -d.axes] + (1,) * d.axes
-    means = src._replace(slot=1).like(shape, d.dst.order)
+def _by_rows(lib: Library, algorithm: Alg, rows: Tensor, column: Tensor) -> OneDnnPlan:
+    """Return a plan that combines an array with a value per row. The result has its strides."""
+    src, dst = rows._replace(slot=0), rows._replace(slot=OUTPUT)
     with forking.native_code():
         p = Program(lib)
-        combine(p, Alg.binary_sub, src, means, p.target(dst, dst.order))
+        combine(p, algorithm, src, column._replace(slot=1, offset=0), p.target(dst, dst.order))
         return p.finish(dst)
 
 

@@ -1,0 +1,111 @@
+"""Checks for the rare inputs that oneDNN gets wrong. Each reads one or two values a row."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from struct import Struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primitive_cache.backends.onednn.plan import OneDnnPlan, address
+from primitive_cache.ir.descriptors import LayerNorm, Softmax
+from primitive_cache.ir.tensors import Tensor
+
+_ROUNDING, _TOLERANCE, _DRIFT = 2**-24, 5e-5, 1e-5
+_FEW_ROWS = 12  # Up to here, a loop is faster than NumPy.
+
+
+class NanRows:
+    """With NaN or infinity in a row, oneDNN's softmax gives its other places a share of 0."""
+
+    def __init__(self, d: Softmax) -> None:
+        self._axis = d.axis
+        self._firsts: Any = (*[slice(None)] * d.axis, 0, ...)
+        self._nothing = -math.inf if d.log else 0.0
+        starts = range(0, d.dst.size, d.dst.shape[d.axis])
+        is_last = d.axis == d.dst.ndim - 1
+        self._few = tuple(starts) if is_last and len(starts) <= _FEW_ROWS else ()
+
+    def doubts(self, out: NDArray[Any], scratch: Any) -> bool | None:
+        if self._few:
+            for start in self._few:
+                if not out.item(start) > self._nothing:
+                    return True
+            return None
+        firsts = out[self._firsts]
+        return None if firsts.item(firsts.argmin()) > self._nothing else True  # It stops at a NaN.
+
+    def mend(self, plan: OneDnnPlan, arrays: Sequence[Any], out: NDArray[Any], doubts: Any) -> None:
+        marks = np.isnan(out)
+        if marks.any():
+            np.copyto(out, out.dtype.type(math.nan), where=marks.any(self._axis, keepdims=True))
+
+
+class LongRows:
+    """The sum over a long row can drift, and then its whole softmax is off by one factor.
+
+    The plan writes each row's factor to `errors` in scratch memory, or for `log` its logarithm.
+    That shows a row with a NaN too.
+    """
+
+    def __init__(self, d: Softmax, errors: Tensor, correction: Callable[[], OneDnnPlan]) -> None:
+        self._place = errors.size, errors.offset * errors.itemsize
+        self._exact = 0.0 if d.log else 1.0
+        self._correction = functools.cache(correction)
+
+    def doubts(self, out: NDArray[Any], scratch: Any) -> NDArray[np.float32] | None:
+        errors = np.frombuffer(scratch, np.float32, *self._place)
+        return None if abs(errors - self._exact).max() < _DRIFT else errors.copy()
+
+    def mend(self, plan: OneDnnPlan, arrays: Sequence[Any], out: NDArray[Any], doubts: Any) -> None:
+        doubts[np.isinf(doubts)] = math.nan  # oneDNN's exp(NaN) is infinite.
+        self._correction()((out, doubts), out)
+
+
+class FlatRows:
+    """Layer normalization magnifies the rounding error of a mean that dwarfs the deviation.
+
+    The plan writes its rows' means, then their variances, to `statistics` in scratch memory. If a
+    row is that flat, it runs again on the input less its means.
+    """
+
+    def __init__(
+        self, d: LayerNorm, statistics: Tensor, subtraction: Callable[[], OneDnnPlan]
+    ) -> None:
+        self._rows = rows = statistics.shape[1]
+        self._offset = statistics.offset * statistics.itemsize
+        self._read = Struct(f"{self._offset}x{2 * rows}f").unpack_from
+        self._span = d.src.span
+        self._eps = d.eps
+        self._most_deviations = _TOLERANCE / (_ROUNDING * (2 + d.src.size / rows / 32))
+        self._squared = self._most_deviations**2
+        self._subtraction = functools.cache(subtraction)
+
+    def doubts(self, out: NDArray[Any], scratch: Any) -> NDArray[np.float32] | None:
+        """Return the means, if a row is flat."""
+        rows = self._rows
+        if rows <= _FEW_ROWS:
+            listed = self._read(scratch)
+            for row in range(rows):
+                if listed[row] * listed[row] > self._squared * (listed[rows + row] + self._eps):
+                    return np.array(listed[:rows], np.float32)
+            return None
+        means = np.ndarray(rows, np.float32, scratch, self._offset)
+        variances = np.ndarray(rows, np.float32, scratch, self._offset + 4 * rows)
+        safe = self._most_deviations * (variances.item(variances.argmin()) + self._eps) ** 0.5
+        if -safe <= means.item(means.argmin()) and means.item(means.argmax()) <= safe:
+            return None
+        with np.errstate(all="ignore"):
+            is_flat = abs(means) > self._most_deviations * np.sqrt(variances + self._eps)
+        return means.copy() if is_flat.any() else None
+
+    def mend(self, plan: OneDnnPlan, arrays: Sequence[Any], out: NDArray[Any], doubts: Any) -> None:
+        src, *others = arrays
+        memory = np.empty(self._span, np.float32)
+        centered = np.ndarray(src.shape, np.float32, memory, 0, src.strides)
+        self._subtraction()((src, doubts), centered)
+        plan.run([0 if a is None else address(a) for a in (centered, *others)], address(out))
