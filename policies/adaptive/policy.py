@@ -10,7 +10,7 @@ from primitive_cache.policies.base import Entry, Policy
 
 # A trial lasts this many evictions per entry. If worth has not saved this share of the misses' cost
 # in that time, the contest rests for some trials' length, and for longer each time.
-_TRIAL, _SHORTEST_TRIAL, _LEAST_GAIN = 32, 3000, 0.007
+_TRIAL, _SHORTEST_TRIAL, _LEAST_GAIN = 32, 3000, 0.015
 _SHORTEST_REST, _LONGEST_REST = 4, 16
 _CHEAP_SECONDS = 1e-5  # If entries cost less on average, the contest takes longer than it can save.
 _REVIEW = 32  # Evictions.
@@ -18,7 +18,7 @@ _REVIEW = 32  # Evictions.
 _MOST_WEIGHT = 1e200
 # After a creation the CPU's caches are cold, which doubles the time of the first turn of any loop.
 # So several victims are chosen at once: at most this many, and one per so many entries.
-_BATCH, _BATCH_SHARE = 8, 16
+_BATCH, _BATCH_SHARE = 16, 8
 _BACKLOG, _STRETCH = 1 << 15, 256
 
 
