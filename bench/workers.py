@@ -25,8 +25,9 @@ def quick() -> Any:
     return context
 
 
-def end_with_parent() -> None:
-    """Make this worker exit when its parent is gone, however that ended."""
+def begin() -> None:
+    """Make this worker exit when its parent is gone, however that ended, and keep it off stdout."""
+    sys.stdout = sys.stderr  # A user's policy may print.
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():
@@ -37,4 +38,4 @@ def end_with_parent() -> None:
 
 
 def pool(count: int, context: BaseContext = SPAWN) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, context, initializer=end_with_parent)
+    return ProcessPoolExecutor(count, context, initializer=begin)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 
 from primitive_cache.backends.cuda import backend as cuda
 from primitive_cache.backends.onednn.binding import library
@@ -36,7 +38,8 @@ _SIMULATED_SIZE = 256
 
 
 def _policy(name: str) -> str:
-    return name.lower() if name.lower() in REFERENCES else registry.checked(name)
+    with redirect_stdout(sys.stderr):  # A user's policy may print.
+        return name.lower() if name.lower() in REFERENCES else registry.checked(name)
 
 
 def add_arguments(add: AddArgument) -> None:
@@ -128,7 +131,7 @@ def run(a: Namespace) -> int:
         [p for p in asked if p not in REFERENCES], sizes, a.max_bytes or [None], belady=a.simulate
     )
 
-    with progress_bar(sum(map(len, streams)) * len(setups)) as bar:
+    with progress_bar(sum(map(len, streams)) * len(setups)) as bar, redirect_stdout(sys.stderr):
         if a.simulate:
             rows = sweep.run(streams, setups, a.scheduler, bar.update)
         else:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from primitive_cache.bench import advice, text
 from primitive_cache.bench.results import Row
+from primitive_cache.bench.streams.capture import is_file_at
 from primitive_cache.bench.streams.stream import Stream
 from primitive_cache.errors import InputError
 
@@ -45,8 +46,7 @@ def check_report(a: Namespace) -> None:
         return
     if a.report.is_dir() or not a.report.parent.is_dir():
         raise InputError(f"--report {a.report}: that is a folder, or its folder does not exist")
-    paths = (Path("/dev/stdin" if name == "-" else name) for name in a.streams)
-    if a.report.is_file() and any(path.exists() and a.report.samefile(path) for path in paths):
+    if any(is_file_at("/dev/stdin" if name == "-" else name, a.report) for name in a.streams):
         raise InputError(f"--report {a.report}: that would overwrite a stream")
 
 

@@ -151,7 +151,7 @@ def _work(pipe: Connection, stream: Stream, setup: Setup, device: str) -> None:
         pipe.recv()
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends this.
-    workers.end_with_parent()
+    workers.begin()
     try:
         pipe.send(replay(stream, setup, device, take_turns))
     except Exception as error:

@@ -185,7 +185,7 @@ def _follow(child: subprocess.Popen[bytes], recording: _Recording) -> None:
     pipe.close()
 
 
-def _is_file_at(name: str, path: Path) -> bool:
+def is_file_at(name: str, path: Path) -> bool:
     try:
         return path.is_file() and path.samefile(Path(name).expanduser())
     except (OSError, RuntimeError):
@@ -195,9 +195,7 @@ def _is_file_at(name: str, path: Path) -> bool:
 def _check(command: Sequence[str], path: Path) -> None:
     if shutil.which(command[0]) is None:
         raise InputError(f"{command[0]}: no such command, or it is not executable")
-    if any(
-        _is_file_at(word, path) or _is_file_at(word.partition("=")[2], path) for word in command
-    ):
+    if any(is_file_at(word, path) or is_file_at(word.partition("=")[2], path) for word in command):
         first = next(blocks(path, []), None)
         if first and not is_header(first.text):
             raise InputError(f"-o {path}: that would overwrite a file that the command names")
@@ -207,7 +205,7 @@ def _environment(path: Path, folder: str) -> dict[str, str]:
     # Level 2 means creation and execution in every version. The names for it came with 3.2.
     changes = dict.fromkeys(("ONEDNN_VERBOSE", "DNNL_VERBOSE", "MKLDNN_VERBOSE"), "2")
     warm = warmup.matching(file_settings().warm or "")
-    if any(_is_file_at(str(file), path) for file in warm):  # It may be replaced before it is read.
+    if any(is_file_at(str(file), path) for file in warm):  # It may be replaced before it is read.
         for number, file in enumerate(warm):
             shutil.copyfile(file, f"{folder}/warm{number}")
         changes["PRIMITIVE_CACHE_WARM"] = f"{folder}/warm{{pid}}"

@@ -211,3 +211,17 @@ def test_a_tie_keeps_the_default_and_a_long_temporary_folder_is_no_obstacle(tmp_
     assert (
         "a tie" in done.stdout and "tied live" in done.stdout and "POLICY=adaptive" in done.stdout
     )
+
+
+@pytest.mark.parametrize("mode", [["--simulate"], []], ids=["simulated", "live"])
+def test_what_a_users_policy_prints_stays_out_of_the_json(tmp_path, mode):
+    (tmp_path / "mine.py").write_text(
+        "from primitive_cache.policies.lru import LeastRecentlyUsed\n"
+        "print('imported')\n"
+        "class Mine(LeastRecentlyUsed):\n"
+        "    def on_resize(self, size): print('resized')\n"
+    )
+    arguments = "bench", "loop", "--limit", "9", "--policy", "mine:Mine", "--json", *mode
+    done = subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert json.loads(done.stdout)[0]["misses"] == 9
+    assert "imported" in done.stderr and "resized" in done.stderr

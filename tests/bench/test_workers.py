@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 PRELUDE = """
-import os, time
+import os, sys, time
 from primitive_cache.bench.replay import live
 from primitive_cache.bench.results import Setup
 from primitive_cache.bench.simulation import sweep
@@ -16,7 +16,7 @@ from primitive_cache.policies.lru import LeastRecentlyUsed
 
 class Stuck(LeastRecentlyUsed):
     def on_resize(self, size):
-        print("working", flush=True)
+        print("working", file=sys.__stdout__, flush=True)
         time.sleep(200)
 
 if __name__ == "__main__":
