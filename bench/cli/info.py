@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from importlib import metadata
 from typing import Any
 
@@ -87,7 +89,8 @@ def add_arguments(add: AddArgument) -> None:
 
 
 def run(a: Namespace) -> int:
-    facts = gather()
+    with redirect_stdout(sys.stderr):  # A user's policy may print.
+        facts = gather()
     if a.json:
         print(json.dumps(facts, indent=2))
     else:

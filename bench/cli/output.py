@@ -8,6 +8,7 @@ import tempfile
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NoReturn
 
@@ -59,7 +60,8 @@ def write_report(
 
     if sys.stderr.isatty():
         say("Plotting...")
-    html = page.render(parts, scheduler)
+    with redirect_stdout(sys.stderr):  # A user's policy may print.
+        html = page.render(parts, scheduler)
     if path.is_file():  # A write that fails must leave the earlier report.
         with tempfile.TemporaryDirectory(dir=path.resolve().parent) as folder:
             (draft := Path(folder, "report")).write_text(html, encoding="utf-8")

@@ -213,7 +213,9 @@ def test_a_tie_keeps_the_default_and_a_long_temporary_folder_is_no_obstacle(tmp_
     )
 
 
-@pytest.mark.parametrize("mode", [["--simulate"], []], ids=["simulated", "live"])
+@pytest.mark.parametrize(
+    "mode", [["--simulate", "--report", "r.html"], []], ids=["simulated", "live"]
+)
 def test_what_a_users_policy_prints_stays_out_of_the_json(tmp_path, mode):
     (tmp_path / "mine.py").write_text(
         "from primitive_cache.policies.lru import LeastRecentlyUsed\n"
