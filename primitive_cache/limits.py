@@ -25,6 +25,12 @@ def resident_bytes() -> int:
     return rss
 
 
+def anonymous_bytes() -> int:
+    """Return RSS without the pages of files, such as libraries. For Linux."""
+    memory = _process(os.getpid()).memory_info()
+    return int(memory.rss - memory.shared)
+
+
 @functools.lru_cache(1)
 def _process(pid: int) -> Any:
     import psutil

@@ -67,3 +67,14 @@ def test_a_primitive_that_does_not_fit_is_refused_before_onednn_aborts():
         f"{LIMIT}\n    pc.interpolate(rand(1, 1, 9), 60_000_000, None, 'linear')", status=1
     )
     assert "MemoryError: oneDNN's resampling_forward primitive needs about" in done.stderr
+
+
+def test_the_first_wide_convolution_of_a_process_is_counted_like_the_next():
+    python("""
+        x, w, counted = np.ones((1, 1, 400_000), "f4"), rand(32, 1, 10), []
+        for _ in range(2):
+            with pc.use(pc.PrimitiveCache()):
+                pc.conv1d(x, w, stride=5, padding=5)
+                counted.append(pc.stats().nbytes)
+        assert abs(counted[0] - counted[1]) < counted[1] / 2 + (256 << 10), counted
+    """)

@@ -42,8 +42,6 @@ _SHORT_FUNCTIONS = Alg.eltwise_relu, Alg.eltwise_clip, Alg.eltwise_linear, Alg.b
 _LONG_FUNCTION_BYTES = 32 << 10
 _WIDEST_PREDICTABLE, _LARGEST_ASSUMED = 3, 48 << 10
 
-_used_before: set[tuple[str, str]] = set()
-
 
 def of_primitive(kind: str, implementation: str) -> int:
     """Return the part that does not depend on the shape."""
@@ -123,10 +121,7 @@ def _measured(desc: PrimitiveDesc) -> tuple[Handle, int]:
 
     def counters() -> tuple[int, int]:
         faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        return faults * mmap.PAGESIZE, limits.resident_bytes()
+        return faults * mmap.PAGESIZE, limits.anonymous_bytes()
 
     before, primitive, after = counters(), desc.create_primitive(), counters()
-    if (desc.kind, desc.implementation) not in _used_before:  # The library itself was paged in.
-        _used_before.add((desc.kind, desc.implementation))
-        return primitive, 0
     return primitive, min(end - start for start, end in zip(before, after, strict=True))
