@@ -10,17 +10,15 @@ import psutil
 
 from primitive_cache.bench import text
 
-_ROUNDS = 15
 
-
-def race(*rivals: Callable[[], object], seconds: float = 0.15) -> list[float]:
+def race(*rivals: Callable[[], object], seconds: float = 0.15, rounds: int = 15) -> list[float]:
     """Return each rival's median time per call, spending about `seconds` on each."""
     counts = []
     for rival in rivals:
         rival()
-        counts.append(max(round(seconds / _ROUNDS / _time(rival, 3)), 1))
-    rounds = [list(map(_time, rivals, counts)) for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+        counts.append(max(round(seconds / rounds / _time(rival, 3)), 1))
+    turns = [list(map(_time, rivals, counts)) for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def _time(function: Callable[[], object], count: int) -> float:

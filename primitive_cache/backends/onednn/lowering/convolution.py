@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Prop
@@ -13,14 +15,18 @@ from primitive_cache.backends.onednn.binding.primitive_desc import (
     post_op_operand,
 )
 from primitive_cache.backends.onednn.lowering import quirks
-from primitive_cache.backends.onednn.lowering.pointwise import combine, eltwise, post_ops
+from primitive_cache.backends.onednn.lowering.pointwise import apply, combine, eltwise, post_ops
 from primitive_cache.backends.onednn.lowering.quirks import Chooser, best
 from primitive_cache.backends.onednn.program import Program
-from primitive_cache.ir.descriptors import Convolution, WeightGradient
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.descriptors import Convolution, Epilogue, WeightGradient
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last
-from primitive_cache.ir.windows import Window
+from primitive_cache.ir.windows import Window, padded
 
 _THIN_FILTER = 16  # Up to this many weights per output, a GEMM that needs no reorder wins.
+_FEWEST_OUTPUTS = 16  # With fewer in a group, the channels-last GEMM is very slow.
+
+Layout = Callable[[Tensor], MemoryDesc | None]
 
 
 def geometry(window: Window) -> tuple[Dims, ...]:
@@ -31,7 +37,7 @@ def _grouped(weight: Tensor, groups: int) -> Tensor:
     return weight.split(0, groups) if groups > 1 else weight
 
 
-def _layouts(p: Program, ndim: int) -> list[Callable[[Tensor], MemoryDesc | None]]:
+def _layouts(p: Program, ndim: int) -> list[Layout]:
     """Return the ways to lay out feature maps: channels-last, oneDNN's pick, row-major."""
     return [
         lambda t: p.layout(t.like(t.shape, channels_last(ndim))),
@@ -42,48 +48,117 @@ def _layouts(p: Program, ndim: int) -> list[Callable[[Tensor], MemoryDesc | None
 
 def convolution(p: Program, d: Convolution) -> None:
     if d.transposed:
-        return _transposed(p, d)
-    order = channels_last(d.src.ndim)
-    weight = _grouped(d.weight, d.groups)
-    bias = d.epilogue.bias and p.source(d.epilogue.bias)
-    residual = d.epilogue.residual and p.source(d.epilogue.residual, order)
-    last, free, plain = _layouts(p, d.src.ndim)
+        _transposed(p, d)
+        return
+    if d.src.ndim == 3 and d.groups == d.src.shape[1] == d.dst.shape[1]:
+        d = _as_one_row(d)
     if quirks.has_wide_edge(d.window):
         src, window = quirks.without_edge(p, d.src, d.window)
         d = replace(d, src=src, window=window)
+    bias, residual, activation = d.epilogue
+    order = channels_last(d.src.ndim)
+    d = replace(
+        d,
+        epilogue=Epilogue(
+            bias and p.source(bias), residual and p.source(residual, order), activation
+        ),
+    )
+    desc = _direct(p, d)
+    if desc is None and any(d.window.before):  # AVX2's kernel refuses some paddings.
+        sizes, none = padded(d.window, d.src.shape[2:]), (0,) * len(d.window.before)
+        src = d.src.like(d.src.shape[:2] + sizes, order)
+        if desc := _direct(
+            p, replace(d, src=src, window=d.window._replace(before=none, after=none))
+        ):
+            d = replace(d, src=_with_padding(p, d.src, src, d.window))
+    if desc is not None:
+        _add(p, desc, d)
+        return
+    # A GEMM is left. An activation as its post-op can take thrice its own time, and with a residual
+    # it gives way to reference code.
+    rest = d.epilogue._replace(bias=None)
+    dst = p.target(d.dst, d.dst.order) if any(rest) else d.dst
+    bare = replace(d, dst=dst, epilogue=Epilogue(d.epilogue.bias))
+    last, free, plain = _layouts(p, d.src.ndim)
+    is_narrow = d.dst.shape[1] // d.groups < _FEWEST_OUTPUTS
+    layouts = (plain, free, last) if is_narrow else (last, free, plain)
+    _add(p, best(partial(_forward, p, bare, layout, layout is free) for layout in layouts), bare)
+    _finish(p, dst, rest)
 
-    def chooser(layout: Callable[[Tensor], MemoryDesc | None]) -> Chooser:
-        def choose() -> PrimitiveDesc:
-            desc = PrimitiveDesc(
-                p.lib,
-                "convolution_forward",
-                Prop.forward_inference,
-                Alg.convolution_direct,
-                *(layout(d.src), p.any_layout(weight), p.layout(bias), layout(d.dst)),
-                *geometry(d.window),
-                post_ops=post_ops(p, d.epilogue, residual),
-            )
-            return quirks.for_convolution(desc, d.weight, d.window, is_blocked=layout is free)
 
-        return choose
+def _as_one_row(d: Convolution) -> Convolution:
+    """oneDNN's fast depthwise kernels are for two spatial axes."""
+    window = Window(*((idle, *axis) for idle, axis in zip((1, 1, 1, 0, 0), d.window, strict=True)))
+    residual = d.epilogue.residual
+    epilogue = d.epilogue._replace(residual=residual and residual.insert(2))
+    tensors = {"dst": d.dst.insert(2), "src": d.src.insert(2), "weight": d.weight.insert(2)}
+    return replace(d, window=window, epilogue=epilogue, **tensors)  # type: ignore[arg-type]
 
-    if residual is not None:
+
+def _with_padding(p: Program, src: Tensor, like: Tensor, window: Window) -> Tensor:
+    inside = whole = p.temporary(like, channels_last(src.ndim))
+    for axis, before in enumerate(window.before, start=2):
+        end = before + src.shape[axis]
+        p.fill(inside.narrow(axis, 0, before), 0)
+        p.fill(inside.narrow(axis, end, whole.shape[axis] - end), 0)
+        inside = inside.narrow(axis, before, src.shape[axis])
+    p.copy(src, inside)
+    return whole
+
+
+def _forward(p: Program, d: Convolution, layout: Layout, is_blocked: bool) -> PrimitiveDesc:
+    weight = p.any_layout(_grouped(d.weight, d.groups))
+    desc = PrimitiveDesc(
+        p.lib,
+        "convolution_forward",
+        Prop.forward_inference,
+        Alg.convolution_direct,
+        *(layout(d.src), weight, p.layout(d.epilogue.bias), layout(d.dst)),
+        *geometry(d.window),
+        post_ops=post_ops(p, d.epilogue, d.epilogue.residual),
+    )
+    return quirks.for_convolution(desc, d.weight, d.window, is_blocked)
+
+
+def _direct(p: Program, d: Convolution) -> PrimitiveDesc | None:
+    """Return a kernel that is known to be fast, if any layout has one."""
+    last, free, plain = _layouts(p, d.src.ndim)
+    if d.epilogue.residual is not None:
         layouts = [last]
-    elif d.dst.is_dense(order) or not d.dst.is_dense():
-        layouts = [last, free, plain]
-    elif prod(d.weight.shape[1:]) <= _THIN_FILTER and d.groups == 1:
+    elif d.dst.is_dense(channels_last(d.src.ndim)) or not d.dst.is_dense():
+        layouts = [last, free]
+    elif prod(d.weight.shape[1:]) <= _THIN_FILTER and d.groups == 1 and not d.epilogue.activation:
         layouts = [plain, free, last]
     else:
-        layouts = [free, last, plain]
-    desc = best(map(chooser, layouts))
+        layouts = [free, last]
+    for layout in layouts:
+        with suppress(UnsupportedError):
+            desc = _forward(p, d, layout, layout is free)
+            if not desc.is_reference and (layout is plain or "gemm:" not in desc.implementation):
+                return desc
+    return None
+
+
+def _add(p: Program, desc: PrimitiveDesc, d: Convolution) -> None:
+    weight = _grouped(d.weight, d.groups)
     inputs = {
         Arg.SRC: d.src,
         Arg.WEIGHTS: p.packed(weight, desc.memory_desc(Arg.WEIGHTS)) if d.packed else weight,
-        Arg.BIAS: bias,
-        post_op_operand(0): residual,
+        Arg.BIAS: d.epilogue.bias,
+        post_op_operand(0): d.epilogue.residual,
     }
     p.add(desc, inputs, {Arg.DST: d.dst})
-    return None
+
+
+def _finish(p: Program, dst: Tensor, epilogue: Epilogue) -> None:
+    """Apply an epilogue in place, after the convolution."""
+    bias, residual, activation = epilogue
+    addends = [t for t in (bias and bias.insert(1, dst.ndim - 2), residual) if t is not None]
+    if activation is not None and not addends:
+        apply(p, eltwise(activation), flat := dst.like((dst.size,)), flat)
+    for addend in addends:
+        fused = [eltwise(activation)] if activation and addend is addends[-1] else []
+        combine(p, Alg.binary_add, dst, addend, dst, fused)
 
 
 def _transposed(p: Program, d: Convolution) -> None:
@@ -100,7 +175,7 @@ def _transposed(p: Program, d: Convolution) -> None:
     if reached != dst:
         p.fill(dst, 0)
 
-    def chooser(layout: Callable[[Tensor], MemoryDesc | None]) -> Chooser:
+    def chooser(layout: Layout) -> Chooser:
         args = layout(reached), p.any_layout(weight), layout(d.src), *geometry(d.window), None
         kind = "convolution_backward_data", Alg.convolution_direct
         return lambda: quirks.for_convolution(
@@ -111,19 +186,13 @@ def _transposed(p: Program, d: Convolution) -> None:
         desc = best(map(chooser, _layouts(p, dst.ndim)))
         packed = p.packed(weight, desc.memory_desc(Arg.WEIGHTS)) if d.packed else weight
         p.add(desc, {Arg.DIFF_DST: d.src, Arg.WEIGHTS: packed}, {Arg.DIFF_SRC: reached})
-    bias, residual, activation = d.epilogue
-    addends = [t for t in (bias and bias.insert(1, dst.ndim - 2), residual) if t is not None]
-    if activation is not None and not addends:
-        addends.append(p.constant(0, dst.dtype))
-    for addend in addends:
-        fused = [eltwise(activation)] if activation and addend is addends[-1] else []
-        combine(p, Alg.binary_add, dst, addend, dst, fused)
+    _finish(p, dst, d.epilogue)
 
 
 def weight_gradient(p: Program, d: WeightGradient) -> None:
     weight = _grouped(d.dst, d.groups)
 
-    def chooser(layout: Callable[[Tensor], MemoryDesc | None]) -> Chooser:
+    def chooser(layout: Layout) -> Chooser:
         args = (
             layout(d.src),
             p.any_layout(weight),
