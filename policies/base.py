@@ -11,7 +11,16 @@ from typing import Any, Self
 class Entry:
     """A cached key, its creation time and its size. Entries compare by identity."""
 
-    __slots__ = ("_cached", "_fingerprint", "_trace", "_used", "cost_seconds", "key", "nbytes")
+    __slots__ = (
+        "_cached",
+        "_fingerprint",
+        "_parts",
+        "_trace",
+        "_used",
+        "cost_seconds",
+        "key",
+        "nbytes",
+    )
 
     def __init__(self, key: Hashable, cost_seconds: float, nbytes: int) -> None:
         self.key = key
@@ -19,6 +28,7 @@ class Entry:
         self.nbytes = nbytes
         self._cached = False
         self._fingerprint: int | None = None
+        self._parts: tuple[Any, ...] = ()
         self._trace: Any = None
         self._used = 0
 

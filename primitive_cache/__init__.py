@@ -10,6 +10,7 @@ from primitive_cache.caching.cache import PrimitiveCache
 from primitive_cache.caching.context import entries, set_default, stats, use
 from primitive_cache.caching.memoize import cached
 from primitive_cache.observe.api import profile, record, warm
+from primitive_cache.ops.attention import scaled_dot_product_attention
 from primitive_cache.ops.convolution import (
     conv1d,
     conv2d,
@@ -47,7 +48,14 @@ from primitive_cache.ops.layers import (
     Linear,
 )
 from primitive_cache.ops.layout import cat, deflatten, flatten, reshape
-from primitive_cache.ops.normalization import batch_norm, layer_norm, log_softmax, softmax
+from primitive_cache.ops.normalization import (
+    batch_norm,
+    group_norm,
+    layer_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
+)
 from primitive_cache.ops.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -97,6 +105,7 @@ __all__ = [
     "entries",
     "flatten",
     "gelu",
+    "group_norm",
     "hardswish",
     "interpolate",
     "layer_norm",
@@ -118,6 +127,8 @@ __all__ = [
     "record",
     "relu",
     "reshape",
+    "rms_norm",
+    "scaled_dot_product_attention",
     "set_default",
     "sigmoid",
     "silu",

@@ -11,6 +11,7 @@ import numpy as np
 from primitive_cache import limits
 from primitive_cache.backends.lookup import BACKENDS
 from primitive_cache.backends.onednn.plan import address, aligned_bytes
+from primitive_cache.backends.protocol import Supply
 from primitive_cache.bench.replay import as_operator, rebuild
 from primitive_cache.bench.streams.log_line import LogLine
 from primitive_cache.dispatch import plans
@@ -58,7 +59,7 @@ class Cpu:
 
     def _build_call(self, key: Key) -> Built:
         described = plans.describe(key)
-        plan = plans.create(key, described)
+        plan = plans.create(key, described, Supply())
         nbytes = max(t.span * t.itemsize for t in (*described.tensors, described.result))
         return Built(
             plan, len(key.operands), max(nbytes, plan.packing.nbytes if plan.packing else 0)

@@ -29,6 +29,19 @@ def _run(a: argparse.Namespace) -> None:
         operators.tiny()
         operators.convolutions()
         operators.linear()
+    elif a.suite in ("shapes", "attention"):
+        from primitive_cache.bench.speed import shapes
+
+        if a.suite == "shapes":
+            shapes.streams()
+            shapes.flatness()
+        else:
+            shapes.attention(sizes)
+            shapes.normalizations()
+    elif a.suite == "sweep":
+        from primitive_cache.bench.speed import sweep
+
+        sweep.convolutions(a.benchdnn)
     elif a.suite == "policies":
         policies.measured()
     elif a.suite == "policies-simulated":
@@ -64,6 +77,9 @@ def main() -> None:
             "cache",
             "footprints",
             "operators",
+            "shapes",
+            "attention",
+            "sweep",
             "examples",
             "torch",
             "torch-memory",
@@ -80,6 +96,14 @@ def main() -> None:
         default=[],
         metavar="FILE",
         help="a CSV of request sizes; repeatable",
+    )
+    parser.add_argument(
+        "--benchdnn",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="shapes in sweep; repeatable",
     )
     parser.add_argument("--model", choices=_MODELS, action="append", help="repeatable")
     parser.add_argument("--variant", choices=_VARIANTS, action="append", help="repeatable")

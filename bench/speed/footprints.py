@@ -11,6 +11,7 @@ import numpy as np
 import primitive_cache as pc
 from primitive_cache.bench import workers
 from primitive_cache.bench.speed.timing import rss, show
+from primitive_cache.caching import parts
 
 _WARM_UP, _MOST_SHAPES, _ENOUGH_BYTES = 3, 150, 24 << 20
 
@@ -87,6 +88,11 @@ CASES: dict[str, Callable[[int], object]] = {
         _x(2 + n % 9, 16_000 + n), 16_000 + n, _x(16_000 + n)
     ),
     "layer_norm over 160,000": lambda n: pc.layer_norm(_x(1, 160_000 + n), 160_000 + n),
+    "rms_norm over 4,096": lambda n: pc.rms_norm(_x(1 + n, 4096), 4096, _x(4096)),
+    "group_norm": lambda n: pc.group_norm(_x(2, 64, 9, 30 + n), 8, _x(64), _x(64)),
+    "attention, causal": lambda n: pc.scaled_dot_product_attention(
+        x := _plain(4, 900 + n, 8), x, x, is_causal=True
+    ),
     "batch_norm": lambda n: pc.batch_norm(_x(1, 64, 9, 30 + n), _x(64), abs(_x(64))),
     "batch_norm, 4,096 channels": lambda n: pc.batch_norm(_x(2 + n, 4096), _x(4096), abs(_x(4096))),
     "sum of 100": lambda n: pc.sum(_x(4, 100 + n), 1),
@@ -122,6 +128,7 @@ def _held() -> int:
 def measure(name: str) -> tuple[int, int, int]:
     """Return the entries made, their estimated bytes, and the growth of RSS. For a new process."""
     call = CASES[name]
+    parts._EXACT_SIZES = _WARM_UP + _MOST_SHAPES  # Tiles are such entries too.
     with pc.use(pc.PrimitiveCache(size=-1)):
         for n in range(_WARM_UP):  # The largest shapes, so that scratch memory is at its size.
             call(_MOST_SHAPES + n)

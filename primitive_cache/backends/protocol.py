@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from primitive_cache.ir.descriptors import Descriptor
 from primitive_cache.ir.key import Place
@@ -32,6 +32,17 @@ class Packed(Protocol):
     def array(self) -> Any: ...
 
 
+class Packings:
+    """Several layouts that one plan wants. In place of the weights, it gets a tuple of them."""
+
+    __slots__ = ("__weakref__", "each", "name", "nbytes")
+
+    def __init__(self, each: Sequence[Packing]) -> None:
+        self.each = each
+        self.name = repr([packing.name for packing in each])  # Unlike that of any one alone.
+        self.nbytes = sum(packing.nbytes for packing in each)
+
+
 class Plan(Protocol):
     """The compiled form of one descriptor. Any number of threads may run it at once."""
 
@@ -40,7 +51,7 @@ class Plan(Protocol):
         """What the plan holds; partly an estimate."""
 
     @property
-    def packing(self) -> Packing | None: ...
+    def packing(self) -> Packing | Packings | None: ...
 
     @property
     def implementation(self) -> str:
@@ -48,6 +59,30 @@ class Plan(Protocol):
 
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         """Run on the call's arrays, in slot order. Return `out`, or else a new array."""
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Shared = TypeVar("Shared", bound=_Sized)
+
+
+class Supply:
+    """Where a plan gets the parts that it shares with others. This one keeps nothing."""
+
+    def part(self, key: Hashable, create: Callable[[], Shared]) -> Shared:
+        """Return the part for `key`. Its bytes are not those of the plan that uses it."""
+        return create()
+
+    def varies(self, family: Hashable, size: int) -> bool:
+        """Whether a call of this size should run on parts that serve its whole family."""
+        return False
+
+    def promoter(self) -> Callable[[], object]:
+        """Return what such a plan calls, once its shape has earned an exact one."""
+        return tuple
 
 
 class Backend(Protocol):
@@ -78,7 +113,7 @@ class Backend(Protocol):
     def place(self) -> Place:
         """Return where a call on this thread would run now."""
 
-    def create(self, descriptor: Descriptor, result: Tensor) -> Plan:
+    def create(self, descriptor: Descriptor, result: Tensor, supply: Supply) -> Plan:
         """Compile `descriptor`. Its `dst` is a view of `result`, which the caller sees."""
 
     def is_addressable(self, array: Any) -> bool:

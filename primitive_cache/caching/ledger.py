@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from primitive_cache import limits
 from primitive_cache.caching import auto_size
+from primitive_cache.caching.parts import Part, Parts
 from primitive_cache.errors import PolicyError
 from primitive_cache.policies import Entry, Policy, registry
 from primitive_cache.policies.base import hit_receiver, restart
@@ -18,6 +19,8 @@ Size = int | Literal["auto"]
 
 #: Hits wait in a buffer until there are this many, or until the next miss.
 BATCH = 256
+# `auto` stays small while shapes never return, which is when parts matter the most.
+_FEWEST_IDLE_UNDER_AUTO = 1024
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Stats:
     #: The present bound on entries, also under `auto`. -1 is unbounded.
     size: int
     max_bytes: int | None
+    #: Primitives that serve many shapes. Their bytes and time are part of the totals above.
+    shared_entries: int = 0
+    shared_nbytes: int = 0
+    shared_hits: int = 0
+    shared_misses: int = 0
+    #: Entries that left those for a primitive of their own.
+    promotions: int = 0
 
 
 class EntryInfo(NamedTuple):
@@ -75,7 +85,8 @@ class Ledger:
     """Decides what a cache holds. It has no values and no lock.
 
     The owner appends the entry of each hit to `pending`, and calls `flush` at `BATCH` of them.
-    Then it drops whatever has gathered in `dropped`, which it must also do after every other call.
+    Then it drops whatever has gathered in `dropped` and in `parts.dropped`, which it must also do
+    after every other call.
     """
 
     def __init__(self, size: Size, max_bytes: int | str | None, policy: str | Policy) -> None:
@@ -92,7 +103,9 @@ class Ledger:
         self.pending: list[Entry] = []
         self.dropped: list[Entry] = []
         self.entries: dict[Entry, None] = {}
-        self.hits = self.misses = self.evictions = self.nbytes = self.peak_nbytes = 0
+        self.parts = Parts()
+        self.hits = self.misses = self.evictions = self.promotions = 0
+        self.nbytes = self.peak_nbytes = 0
         self.creation_seconds = 0.0
         self.size = 0
         self.max_bytes = self._given_max_bytes = max_bytes
@@ -112,6 +125,11 @@ class Ledger:
             self.creation_seconds,
             self.size,
             self.max_bytes,
+            self.parts.count,
+            self.parts.nbytes,
+            self.parts.hits,
+            self.parts.misses,
+            self.promotions,
         )
 
     def flush(self) -> None:
@@ -145,18 +163,37 @@ class Ledger:
         """Make room for a new entry and add it, unless it cannot fit."""
         if not self.size or (self.max_bytes is not None and entry.nbytes > self.max_bytes):
             return False
+        if entry._parts and not self._could_hold(entry, entry._parts):
+            return False
         self.flush()
         if self.auto:
             fits = self.max_bytes is None or self.nbytes + entry.nbytes <= self.max_bytes
             self.auto.on_miss(entry, full=fits and len(self.entries) >= self.size)
             self._follow(self.auto)
-        self._make_room(1, entry.nbytes)
+        if entry._parts:
+            self._make_room_with(entry._parts, 1, entry.nbytes)
+        else:
+            self._make_room(1, entry.nbytes)
         self.entries[entry] = None
         entry._cached = True
         self.nbytes += entry.nbytes
         self.peak_nbytes = max(self.peak_nbytes, self.nbytes)
         self.policy.on_insert(entry)
         return True
+
+    def promote(self, entry: Entry, parts: tuple[Part, ...], cost_seconds: float) -> bool:
+        """Let an entry hold `parts` in place of its own, unless they cannot fit."""
+        self.creation_seconds += cost_seconds
+        if not self._could_hold(entry, parts):
+            return False
+        self.flush()
+        self._make_room_with(parts, 0, 0)
+        self.peak_nbytes = max(self.peak_nbytes, self.nbytes)
+        if entry._cached:  # It may have been the victim itself.
+            parts, entry._parts = entry._parts, parts
+            self.promotions += 1
+        self._release(parts)
+        return entry._cached
 
     def resize(self, size: Size) -> None:
         self.flush()
@@ -172,6 +209,7 @@ class Ledger:
         self.policy.max_bytes = self.max_bytes
         self.policy.on_resize(self.size)
         self._make_room(0, 0)
+        self._release(())
 
     def reserve(self, count: int) -> None:
         """Under `auto`, grow at once to hold `count` entries."""
@@ -201,6 +239,8 @@ class Ledger:
         for entry in list(self.entries):
             self.policy.on_remove(entry)
             self._drop(entry)
+        self.parts.start_over(())
+        self.nbytes = 0
         if self.auto:
             self._follow(self.auto)
 
@@ -209,6 +249,7 @@ class Ledger:
         for entry in self.entries:
             entry._cached = False
         known = [*self.entries, *self.dropped]
+        self.parts.start_over(part for entry in known for part in entry._parts)
         self.entries.clear()
         self.dropped.clear()
         self.nbytes = 0
@@ -227,8 +268,31 @@ class Ledger:
             self.size = auto.size
             self.policy.on_resize(self.size)
 
+    def _could_hold(self, entry: Entry, parts: Sequence[Part]) -> bool:
+        nbytes = self.max_bytes and entry.nbytes + sum([part.nbytes for part in parts])
+        return nbytes is None or nbytes <= (self.max_bytes or 0)
+
+    def _make_room_with(self, parts: Sequence[Part], count: int, nbytes: int) -> None:
+        self.nbytes += self.parts.hold(parts)
+        try:
+            self._make_room(count, nbytes)
+        except PolicyError:
+            self._release(parts)
+            while self.parts.idle and not self.has_room(0, 0):
+                self.nbytes -= self.parts.drop_idle()
+            raise
+
+    def _release(self, parts: Sequence[Part]) -> None:
+        self.nbytes -= self.parts.release(parts)
+        most = max(self.size, _FEWEST_IDLE_UNDER_AUTO) if self.auto else self.size
+        while 0 <= most < len(self.parts.idle):
+            self.nbytes -= self.parts.drop_idle()
+
     def _make_room(self, count: int, nbytes: int) -> None:
         while not self.has_room(count, nbytes):
+            if self.parts.idle and not 0 <= self.size < len(self.entries) + count:
+                self.nbytes -= self.parts.drop_idle()  # It is bytes that ran out.
+                continue
             victims = self.policy.evict()
             if not victims or isinstance(victims, Entry):
                 name = type(self.policy).__name__
@@ -250,3 +314,6 @@ class Ledger:
         entry._cached = False
         self.nbytes -= entry.nbytes
         self.dropped.append(entry)
+        if entry._parts:
+            parts, entry._parts = entry._parts, ()
+            self._release(parts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from primitive_cache.caching.ledger import (
     checked_size,
     whole_number,
 )
+from primitive_cache.caching.parts import Part
 from primitive_cache.errors import PolicyError
 from primitive_cache.policies import Entry, Policy
 
@@ -37,6 +38,7 @@ class Store:
         #: For reading without the lock. Whoever uses a value appends its entry to `pending`.
         self.slots: dict[Hashable, Slot] = {}
         self.pending = self._ledger.pending
+        self.parts = self._ledger.parts
         self._flights: dict[Hashable, Flight] = {}
         # A finalizer or signal handler may use the cache on a thread that holds the lock. It gets
         # through the lock, finds `_busy` set, and leaves the half-updated ledger alone.
@@ -49,6 +51,10 @@ class Store:
         return len(self._ledger.entries)  # `slots` lets victims go only after an insertion.
 
     @property
+    def is_off(self) -> bool:
+        return not self._ledger.size
+
+    @property
     def policy_name(self) -> str:
         return type(self._ledger.policy).__name__
 
@@ -59,7 +65,12 @@ class Store:
     def entries(self) -> list[EntryInfo]:
         with self._lock:
             held = list(self._ledger.entries)
-        return [EntryInfo(entry.key, entry.cost_seconds, entry.nbytes) for entry in held]
+        return [
+            EntryInfo(
+                e.key, e.cost_seconds, e.nbytes + sum(p.nbytes for p in e._parts if p.key is None)
+            )
+            for e in held
+        ]
 
     def find(self, key: Hashable, missing: Any = None) -> Any:
         """Return the value and count a hit, or return `missing` and count nothing."""
@@ -85,10 +96,12 @@ class Store:
         nbytes: int | Callable[[T], int],
         cost_seconds: float | None = None,
         spent_seconds: float = 0.0,
+        parts: Collection[Part] = (),
     ) -> T:
         """Return the value of a key that was not found: a new one, or another thread's.
 
-        `spent_seconds` is what the caller has already spent on this creation.
+        `spent_seconds` is what the caller has already spent on this creation. By the end of
+        `factory`, `parts` are those that the value uses.
         """
         mine = Flight()
         try:
@@ -97,7 +110,7 @@ class Store:
                     slot = self.slots.get(key)
                     flight = mine if slot or self._busy else self._join(key, mine)
                 if slot is None and flight is mine:
-                    return self._fly(mine, key, factory, nbytes, cost_seconds, spent_seconds)
+                    return self._fly(mine, key, factory, nbytes, cost_seconds, spent_seconds, parts)
                 if slot := slot or self._await(flight, key):
                     self.pending.append(slot[1])
                     self.after_hit(slot[1])
@@ -108,6 +121,23 @@ class Store:
             with self._lock:
                 if self._flights.get(key) is mine:
                     del self._flights[key]
+
+    def promote(
+        self, key: Hashable, value: Any, nbytes: int, seconds: float, parts: Collection[Part]
+    ) -> None:
+        """Give an entry a better value, of `nbytes`. Its policy sees no change."""
+
+        def swap() -> None:
+            self.parts.tally(parts)
+            if slot := self.slots.get(key):
+                own = Part(None, value, max(nbytes - slot[1].nbytes, 0))
+                if self._ledger.promote(slot[1], (own, *parts), seconds):
+                    gone.append(slot)
+                    self.slots[key] = value, slot[1]
+
+        gone: list[Slot] = []
+        if not self._is_reentered():
+            self._change(swap)
 
     def discard(self, key: Hashable) -> bool:
         hash(key)  # An error during the change would cost all entries.
@@ -172,6 +202,7 @@ class Store:
         nbytes: int | Callable[[T], int],
         cost_seconds: float | None,
         spent_seconds: float,
+        parts: Collection[Part],
     ) -> T:
         start = perf_counter() - spent_seconds
         try:
@@ -188,6 +219,9 @@ class Store:
 
         def keep() -> None:
             self._ledger.miss(entry.cost_seconds)
+            if parts:
+                entry._parts = tuple(parts)
+                self.parts.tally(parts)
             if self._flights.get(key) is flight:  # `clear` and `discard` disown flights.
                 del self._flights[key]
                 if self._ledger.admit(entry):
@@ -208,6 +242,7 @@ class Store:
     def _change(self, action: Callable[[], object], evicting: bool = True) -> None:
         """Run `action` on the ledger, and drop the values of the entries that it lets go."""
         gone: list[Slot] = []  # This outlives the lock, so that no value's finalizer runs under it.
+        loose: list[Part] = []
         with self._lock:
             if self._busy:
                 raise RuntimeError("a cache cannot be changed from inside its own bookkeeping")
@@ -216,6 +251,8 @@ class Store:
                 self._apply(action, gone)
             finally:
                 self._busy = False
+                if self.parts.dropped:
+                    loose, self.parts.dropped = self.parts.dropped, loose
         if listeners and evicting:
             for listener in tuple(listeners):
                 for _, entry in gone:

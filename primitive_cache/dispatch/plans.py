@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from primitive_cache.backends.lookup import backend_for
-from primitive_cache.backends.protocol import Backend, Plan
+from primitive_cache.backends.protocol import Backend, Plan, Supply
 from primitive_cache.dispatch.arrays import Array
-from primitive_cache.dispatch.rules import OPERATORS, Output
+from primitive_cache.dispatch.rules import OPERATORS, Operator, Output
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import dtypes
 from primitive_cache.ir.descriptors import Descriptor, Fill
@@ -52,8 +52,9 @@ def check_dtype(name: str, dtype: np.dtype[Any], backend: Backend) -> str:
     return text
 
 
-def _tensor(name: str, operand: Operand, slot: int, backend: Backend) -> Tensor:
-    dtype = check_dtype(name, operand.dtype, backend)
+def _tensor(operator: Operator, operand: Operand, slot: int, backend: Backend) -> Tensor:
+    is_mask = slot == operator.mask and operand.dtype == bool
+    dtype = "bool" if is_mask else check_dtype(operator.name_of(slot), operand.dtype, backend)
     strides = tuple(stride // operand.dtype.itemsize for stride in operand.strides)
     return Tensor(operand.shape, strides, dtype, slot)
 
@@ -64,12 +65,12 @@ def describe(key: Key) -> Described:
     tensors: dict[int, Tensor] = {}
     for slot, operand in (*enumerate(key.operands), (OUTPUT, key.out)):
         if operand is not None:
-            tensors[slot] = _tensor(operator.name_of(slot), operand, slot, backend)
+            tensors[slot] = _tensor(operator, operand, slot, backend)
         elif slot != OUTPUT and not operator.is_optional(slot):
             raise TypeError(f"{operator.name_of(slot)} must be an array, not None")
     dtype, copied = tensors[0].dtype, []
     for slot, tensor in tensors.items():
-        if tensor.dtype != dtype:
+        if tensor.dtype not in (dtype, "bool"):
             raise TypeError(
                 f"{operator.name_of(slot)} has dtype {tensor.dtype}, "
                 f"but {operator.name_of(0)} has {dtype}"
@@ -78,36 +79,40 @@ def describe(key: Key) -> Described:
         if slot == OUTPUT and stored.size < tensor.size:
             raise ValueError("out is a broadcast view, in which elements share their memory")
         read = stored if operator.broadcasts else tensor
-        if not read.is_regular or read.span * read.itemsize > backend.max_bytes:
+        is_taken = read.is_regular and (operator.takes is None or operator.takes(tensor))
+        if not is_taken or read.span * read.itemsize > backend.max_bytes:
             copied.append(slot)
             tensors[slot] = tensor.like(tensor.shape)
     output = Output(dtype, tensors.get(OUTPUT), backend.max_bytes)
     for slot, tensor in tensors.items():
-        output.limit(operator.name_of(slot), tensor.size)
+        is_lazy = slot == operator.mask and slot not in copied
+        output.limit(operator.name_of(slot), 0 if is_lazy else tensor.size)
     descriptor = operator.rule(output, *map(tensors.get, range(len(key.operands))), *key.options)
     if not output.tensor.size:
         descriptor = Fill(output.tensor, 0.0)
     return Described(descriptor, output.tensor, list(tensors.values()), copied)
 
 
-def create(key: Key, described: Described) -> Plan:
+def create(key: Key, described: Described, supply: Supply) -> Plan:
     """Compile a described call, for operands that are as the descriptor has them.
 
     The key's device must be the current one.
     """
     try:
-        return backend_for(key.device).create(described.descriptor, described.result)
+        return backend_for(key.device).create(described.descriptor, described.result, supply)
     except UnsupportedError as error:
         shapes = ", ".join(str(operand.shape) for operand in key.operands[:4] if operand)
         raise UnsupportedError(f"{key.operator} on {shapes}: {error}") from None
 
 
-def validate(key: Key) -> Callable[[], Plan]:
+def validate(key: Key, supply: Supply) -> Callable[[], Plan]:
     """Raise for a bad call. For a good one, return the factory of its cache entry."""
     described = describe(key)
     if described.copied:
-        return lambda: _Copying(create(key, described), described.copied, backend_for(key.device))
-    return lambda: create(key, described)
+        return lambda: _Copying(
+            create(key, described, supply), described.copied, backend_for(key.device)
+        )
+    return lambda: create(key, described, supply)
 
 
 class _Copying:

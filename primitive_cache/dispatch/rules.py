@@ -25,6 +25,10 @@ class Operator(NamedTuple):
     in_place: bool = False
     #: Whether its rule takes operands with strides of 0.
     broadcasts: bool = False
+    #: The slot of the operand that may be boolean.
+    mask: int | None = None
+    #: Whether it takes an operand or `out` as it lies. Any other is copied.
+    takes: Callable[[Tensor], bool] | None = None
 
     def name_of(self, slot: int) -> str:
         if slot == OUTPUT:
@@ -49,11 +53,13 @@ def rule(
     options: Callable[..., tuple[Any, ...]] | None = None,
     in_place: bool = False,
     broadcasts: bool = False,
+    mask: int | None = None,
+    takes: Callable[[Tensor], bool] | None = None,
 ) -> Callable[[Rule], Rule]:
     """Register `function(output, *tensors, *options)`, which validates a call and describes it."""
 
     def register(function: Rule) -> Rule:
-        OPERATORS[name] = Operator(function, operands, options, in_place, broadcasts)
+        OPERATORS[name] = Operator(function, operands, options, in_place, broadcasts, mask, takes)
         return function
 
     return register

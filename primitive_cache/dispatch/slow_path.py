@@ -17,6 +17,7 @@ from primitive_cache.dispatch import arrays, plans
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.checks import plain
 from primitive_cache.dispatch.rules import OPERATORS, WEIGHT_SLOT, Operator
+from primitive_cache.dispatch.sharing import CacheSupply
 from primitive_cache.dispatch.weights import Weights
 from primitive_cache.ir.key import Key, Operand
 
@@ -46,7 +47,7 @@ def run(
         )
         direct = target
         if target is not None and not _is_direct(backend, target, inputs, operator.in_place):
-            plans.validate(key)  # Its shape and dtype must still be right.
+            plans.describe(key)  # Its shape and dtype must still be right.
             key, direct = key._replace(out=None), None
         plan = _find_or_create(key)
         if weights and plan.packing is not None:
@@ -62,12 +63,12 @@ def _find_or_create(key: Key) -> Plan:
     try:
         plan: Plan | None = store.find(key)
     except TypeError:
-        plans.validate(key)  # This names the option that is of the wrong type.
+        plans.describe(key)  # This names the option that is of the wrong type.
         raise
     if plan is None:
-        start = perf_counter()
-        create = plans.validate(key)  # Outside the cache, where a bad call is no miss.
-        plan = store.create(key, create, _NBYTES, spent_seconds=perf_counter() - start)
+        start, supply = perf_counter(), CacheSupply(store, key)
+        create = plans.validate(key, supply)  # Outside the cache, where a bad call is no miss.
+        plan = store.create(key, create, _NBYTES, None, perf_counter() - start, supply.parts)
     return plan
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import copy
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from primitive_cache import accounting
-from primitive_cache.backends.protocol import Packed, Packing, Plan
+from primitive_cache.backends.protocol import Packed, Packing, Packings, Plan
 from primitive_cache.dispatch import arrays
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.rules import BIAS_SLOT, WEIGHT_SLOT
 from primitive_cache.ir.key import CPU, ConvolutionOptions, Key, LinearOptions, Operand
 
 LayerOptions = ConvolutionOptions | LinearOptions
+
+
+class _Several(NamedTuple):
+    array: tuple[Array, ...]
 
 
 class Weights:
@@ -47,13 +51,20 @@ class Weights:
             other.options = self.options._replace(row_major=True)
         return other
 
-    def pack(self, packing: Packing) -> Packed:
-        packed = self.packed.get(packing.name)
-        return packed or self.packed.setdefault(packing.name, packing.pack(self.weight))
+    def pack(self, packing: Packing | Packings) -> Packed:
+        if packed := self.packed.get(packing.name):
+            return packed
+        if isinstance(packing, Packings):
+            packed = _Several(tuple(self.pack(one).array for one in packing.each))
+        else:
+            packed = packing.pack(self.weight)
+        return self.packed.setdefault(packing.name, packed)
 
 
 _alive: weakref.WeakKeyDictionary[Weights, None] = weakref.WeakKeyDictionary()
-_warmed: weakref.WeakKeyDictionary[Packing, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+_warmed: weakref.WeakKeyDictionary[Packing | Packings, tuple[Any, ...]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def prepack(key: Key, plan: Plan) -> None:

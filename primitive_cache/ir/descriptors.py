@@ -1,7 +1,7 @@
 """What to compute: one frozen class per operator family, which every backend reads.
 
 A descriptor is already valid. Its tensors are regular (see `Tensor.is_regular`), share one
-dtype, and `dst` has at least one element.
+dtype but for a mask, and `dst` has at least one element.
 """
 
 from __future__ import annotations
@@ -101,6 +101,22 @@ class Matmul(Descriptor):
 
 
 @dataclass(frozen=True)
+class Attention(Descriptor):
+    """`softmax(query @ key.T * scale + mask) @ value`. A row that sees no key gives zeros.
+
+    All tensors have the batch axes of `dst`, at least one, and may have strides of 0. A boolean
+    mask says which keys count. With `is_causal` there is none, and row `i` sees keys 0 to `i`.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    scale: float
+    is_causal: bool
+
+
+@dataclass(frozen=True)
 class Softmax(Descriptor):
     src: Tensor
     axis: int
@@ -113,6 +129,26 @@ class LayerNorm(Descriptor):
 
     src: Tensor
     axes: int
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class RmsNorm(Descriptor):
+    """Divide by the root mean square over the last `axes` axes."""
+
+    src: Tensor
+    axes: int
+    weight: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class GroupNorm(Descriptor):
+    """The maps are (batch, groups, channels of a group, ...). The vectors broadcast to that."""
+
+    src: Tensor
     weight: Tensor | None
     bias: Tensor | None
     eps: float

@@ -18,11 +18,16 @@ _COUNTERS = {
     "misses": "Lookups that had to create one.",
     "evictions": "Entries dropped to stay within the bounds.",
     "creation_seconds": "Time spent creating entries.",
+    "shared_hits": "Shared primitives that a new entry found.",
+    "shared_misses": "Shared primitives that had to be created.",
+    "promotions": "Entries that left shared primitives for their own.",
 }
 _GAUGES = {
     "entries": ("entries", "Entries held."),
     "size": ("size", "The present bound on entries; -1 is unbounded."),
     "bytes": ("nbytes", "Estimated size of the entries."),
+    "shared_entries": ("shared_entries", "Shared primitives held."),
+    "shared_bytes": ("shared_nbytes", "Their part of the estimated size."),
     "peak_bytes": ("peak_nbytes", "The highest that has been."),
 }
 

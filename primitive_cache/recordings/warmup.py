@@ -13,6 +13,7 @@ from time import perf_counter
 from primitive_cache.backends.lookup import backend_for
 from primitive_cache.caching.store import Store
 from primitive_cache.dispatch import plans, weights
+from primitive_cache.dispatch.sharing import CacheSupply
 from primitive_cache.errors import InputError
 from primitive_cache.ir.key import Key
 from primitive_cache.recordings import jsonl, keys, textfile
@@ -80,7 +81,7 @@ def warm(store: Store, paths: Iterable[Path], warn: Report, fail: Report) -> int
         room = float("inf") if state.max_bytes is None else state.max_bytes - state.nbytes
         if history.nbytes <= room:
             try:
-                built += _build(store, key, room)
+                built += _build(store, key, room, is_exact=history.visits > 1)
             except plans.REFUSALS as error:
                 failures.append(str(error))
     if failures:
@@ -89,17 +90,17 @@ def warm(store: Store, paths: Iterable[Path], warn: Report, fail: Report) -> int
     return len(built)
 
 
-def _build(store: Store, key: Key, room: float) -> list[Key]:
+def _build(store: Store, key: Key, room: float, is_exact: bool) -> list[Key]:
     backend = backend_for(key.device)
     with backend.using(key.device):
         key = key._replace(place=backend.place())
         if key in store.slots:
             return []
-        start = perf_counter()
-        plan = plans.validate(key)()
+        start, supply = perf_counter(), CacheSupply(store, key, is_exact)
+        plan = plans.validate(key, supply)()
         cost = perf_counter() - start
-    if plan.nbytes > room:
+    if plan.nbytes + sum(part.nbytes for part in supply.parts if part.is_new) > room:
         return []
-    store.create(key, lambda: plan, plan.nbytes, cost)
+    store.create(key, lambda: plan, plan.nbytes, cost, parts=supply.parts)
     weights.prepack(key, plan)
     return [key]

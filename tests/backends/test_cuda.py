@@ -183,8 +183,13 @@ def sources(programs):
             for columns in (4096, 200_000):
                 rows = shaped(dtype, batch, 1, columns)
                 pc.softmax(rows), pc.log_softmax(rows), pc.layer_norm(rows, columns)
+                pc.rms_norm(rows, columns), pc.group_norm(rows, 1)
                 pc.adaptive_avg_pool1d(rows, 3), pc.max_pool1d(rows, 1000)
                 pc.avg_pool1d(rows, 1000, padding=1), pc.avg_pool1d(rows, 3, divisor_override=2)
+        for length in (9, 50_000):
+            tokens = shaped(dtype, length, 8)
+            for mask in (None, shaped(bool, length, length), shaped(dtype, length, length)):
+                pc.scaled_dot_product_attention(tokens, tokens, tokens, mask, 0, mask is None)
     steps = [step for program in programs for step in program.steps]
     return {step.source: step.kernel for step in steps if isinstance(step, Launch)}
 

@@ -1,10 +1,12 @@
 """Results that depend on how the CUDA backend cuts up its work, emulated and on a GPU."""
 
+import re
+
 import numpy as np
 import pytest
 
 import primitive_cache as pc
-from primitive_cache.backends.cuda import pooling, rows
+from primitive_cache.backends.cuda import attention, pooling, rows
 from primitive_cache.ops import pooling as pooling_rules
 from support import fake_cupy, reference
 from support.cases import CASES, Draw, by_numpy, by_torch
@@ -129,13 +131,16 @@ def test_layer_norm_of_offset_and_constant_rows(cupy, length):
     [
         label
         for label, (_, name, _) in CASES.items()
-        if name in ("sum", "mean", "max", "softmax", "log_softmax", "layer_norm") or "pool" in name
+        if name in ("sum", "mean", "max", "softmax", "log_softmax")
+        or re.search("pool|[rsp]_norm|attention", name)
     ],
 )
 def test_the_ways_for_long_rows_on_random_small_cases(cupy, monkeypatch, label, dtype):
     for module, name, value in (
         (rows, "_PART", 3),
         (rows, "_LONGEST_HELD", 0),
+        (attention, "_MOST_SCORES", 700),
+        (attention, "_CAUSAL_ROWS", 5),
         (pooling, "_SMALL_WINDOW", 1),
         (pooling, "_SHORTEST_PART", 2),
         (pooling_rules, "_LARGE_WINDOW", 1),

@@ -14,7 +14,11 @@ def test_the_constants_are_the_headers(tmp_path):
     if not (include / "dnnl.h").exists():
         pytest.skip(f"there are no headers beside {lib.path}")
     prefixes = {constants.Arg: "DNNL_ARG_", constants.Query: "dnnl_query_"}
-    checks = {"DNNL_MAX_NDIMS": constants.MAX_NDIMS, "DNNL_VERSION_MINOR": lib.version[1]}
+    checks = {
+        "DNNL_MAX_NDIMS": constants.MAX_NDIMS,
+        "DNNL_RUNTIME_DIM_VAL + 1": constants.RUNTIME_DIM_VAL + 1,
+        "DNNL_VERSION_MINOR": lib.version[1],
+    }
     for kind in vars(constants).values():
         if isinstance(kind, type) and issubclass(kind, IntEnum):
             checks |= {

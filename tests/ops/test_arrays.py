@@ -209,3 +209,17 @@ def test_benchdnn_shapes(name, cache):
         CPU.check(result, reference.conv2d(x, w, **options))
     kernels = [plan.implementation for plan, _ in cache._slots.values()]
     assert kernels and (name != "resnet_50" or not any("ref" in kernel for kernel in kernels))
+
+
+@pytest.mark.parametrize("name", ["softmax", "relu", "conv1d"])
+def test_large_transposing_copies_of_every_other_element(name):
+    """oneDNN 3.13 has a reorder for those of 49,152 elements or more that takes them for dense."""
+    x = Draw(0).array(1, 16, 4096)
+    args = {"softmax": (1,), "relu": (), "conv1d": (Draw(1).array(16, 16, 1),)}[name]
+    expected = getattr(reference, name)(x, *args)
+    args = [np.float32(a) if isinstance(a, np.ndarray) else a for a in args]
+    rows = np.full((2, 1, 16, 8192), np.nan, "f4")[..., ::2]
+    columns = np.full((2, 1, 4096, 32), np.nan, "f4")[..., ::2].swapaxes(2, 3)
+    for src, out in ((rows[0], rows[1]), (rows[0], columns[1]), (columns[0], rows[1])):
+        src[...], out[...] = x, np.nan
+        np.testing.assert_allclose(getattr(pc, name)(src, *args, out=out), expected, atol=1e-4)

@@ -108,6 +108,21 @@ def test_layer_norm(make, length):
         np.testing.assert_allclose(pc.layer_norm(given, length, weight, bias), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("length", [768, 16_384, 500_001])
+def test_rms_norm(make, length):
+    x = make(3, length)
+    assert_close(pc.rms_norm(x, length), reference.rms_norm(x.astype(np.float64), (length,)))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)], ids=["row-major", "channels-last"])
+@pytest.mark.parametrize("length", [7, 1000, 200_001])
+def test_group_norm(make, length, order):
+    x = make(2, 6, length).transpose(order).copy().transpose(order)
+    x[0, :3] = np.random.default_rng(0).normal(0, 1, (3, length))
+    expected = reference.group_norm(x.astype(np.float64), 2)
+    np.testing.assert_allclose(pc.group_norm(x, 2), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("rows", [9, 90])
 def test_only_flat_rows_pay_for_a_second_normalization(rows):
     log = python(
@@ -149,7 +164,7 @@ def test_no_long_sum_lands_on_reference_code(dtype):
     assert not [name for name in names if "matmul,ref" in name]
 
 
-SUMS = [label for label in CASES if re.search("pool|sum|mean|softmax|layer_norm|area", label)]
+SUMS = [label for label in CASES if re.search("pool|sum|mean|softmax|[rsp]_norm|area", label)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -27,8 +27,8 @@ def test_a_bad_value_spoils_its_softmax_row_and_no_other(backend, name, rows, le
 
 DIFFER = {
     "nan": ("interpolate", "max", "minimum", "relu", "clamp"),
-    "inf": ("interpolate", "gelu"),
-    "-inf": ("interpolate", "gelu", "max"),
+    "inf": ("interpolate", "gelu", "scaled_dot"),
+    "-inf": ("interpolate", "gelu", "max", "scaled_dot"),
 }
 
 

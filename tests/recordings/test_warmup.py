@@ -49,7 +49,7 @@ def test_warm_builds_the_most_valuable_that_fit(tmp_path, cache):
             (position, 1e-3, nbytes) for position, _, nbytes in batch.get("misses", [])
         ]
     path.write_text("".join(json.dumps(line) + "\n" for line in (header, *batches)))
-    each = cache.stats().nbytes // len(cache)
+    each = max(entry.nbytes for entry in cache.entries())
     for bounds, count in (({"size": 1}, 1), ({"max_bytes": each * 5 // 2}, 2), ({}, 295)):
         with pc.use(pc.PrimitiveCache(**bounds)) as cache:
             assert pc.warm(path) == len(cache) == count

@@ -123,6 +123,35 @@ def _layer_norm(d, name):
     return (d.array(*d.shape(0, 1), *shape), shape, d.maybe(*shape), d.maybe(*shape)), {"eps": 0.01}
 
 
+@case("rms_norm")
+def _rms_norm(d, name):
+    shape = d.pick(d.shape(1, 2), (d.pick(384, 1031),))
+    return (d.array(*d.shape(0, 2), *shape), shape, d.maybe(*shape)), {"eps": 0.01}
+
+
+@case("group_norm")
+def _group_norm(d, name):
+    groups, size = d.pick(1, 2, 3, 16), d.pick(2, 3, 16)
+    x, c = d.array(d.pick(1, 1, 2, 3), groups * size, *d.shape(0, 2)), groups * size
+    return (x, groups, d.maybe(c), d.maybe(c)), {"eps": 0.01}
+
+
+@case("scaled_dot_product_attention")
+def _attention(d, name):
+    batch, group = d.pick((), (2,), (1, 3), (2, 2), (2, 1, 2)), d.pick(1, 1, 3)
+    heads = (*batch[:-1], batch[-1] * group) if batch else ()
+    rows, keys = d.pick(1, 1, 2, 7, 33), d.pick(1, 2, 9, 33, 70)
+    width, outputs = d.pick((1, 1), (8, 8), (19, 5), (64, 64))
+    shared = batch if heads != batch else d.pick(batch, batch, d.thinned(batch))
+    scores = (*heads, rows, keys)
+    mask = d.array(*d.pick(scores, scores[-2:], (*(d.pick(n, 1) for n in scores[:-1]), keys)))
+    mask = d.pick(None, None, mask > -1, np.where(mask > -1.5, mask, -np.inf))
+    options = {"scale": d.pick(None, 0.125), "enable_gqa": heads != batch}
+    options["is_causal"] = mask is None and d.pick(True, False)
+    query, key = d.array(*heads, rows, width), d.array(*shared, keys, width)
+    return (query, key, d.array(*shared, keys, outputs), mask), options
+
+
 @case("batch_norm")
 def _batch_norm(d, name):
     x = d.array(*d.shape(2, 5))

@@ -20,7 +20,8 @@ class Backend:
 
     def put(self, values, layout="plain", rng=None):
         """Return `values` on the device. NaN fills whatever lies between the elements."""
-        values = np.array(values, self.dtype, order="C")
+        dtype = bool if np.asarray(values).dtype == bool else self.dtype
+        values = np.array(values, dtype, order="C")
         axes = list(range(values.ndim))
         if not axes or layout == "plain":
             return self.xp.asarray(values)
@@ -30,14 +31,14 @@ class Backend:
             stored = self.xp.asarray(values.transpose(order).copy())
             return stored.transpose(*np.argsort(order).tolist())
         if layout == "shifted":  # Dense, but not aligned for vectors.
-            stored = np.concatenate([np.full(1, np.nan, self.dtype), values.ravel()])
+            stored = np.concatenate([np.full(1, np.nan, dtype), values.ravel()])
             return self.xp.asarray(stored)[1:].reshape(values.shape)
         shape, index = {
             "sliced": ([2 * n for n in values.shape], [slice(None, None, 2)] * values.ndim),
             "cropped": ([n + 3 for n in values.shape], [slice(1, n + 1) for n in values.shape]),
             "reversed": (values.shape, [slice(None, None, -1)] * values.ndim),
         }[layout]
-        stored = np.full(shape, np.nan, self.dtype)
+        stored = np.full(shape, np.nan, dtype)
         stored[tuple(index)] = values
         return self.xp.asarray(stored)[tuple(index)]
 

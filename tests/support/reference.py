@@ -68,6 +68,33 @@ def layer_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5):
     return _affine(centred / np.sqrt(x.var(axes, keepdims=True) + eps), weight, bias)
 
 
+def rms_norm(x, normalized_shape, weight=None, eps=2**-23):
+    axes = tuple(range(-len(normalized_shape), 0))
+    return _affine(x / np.sqrt((x * x).mean(axes, keepdims=True) + eps), weight, None)
+
+
+def group_norm(x, num_groups, weight=None, bias=None, eps=1e-5):
+    rows = x.reshape(len(x), num_groups, -1)
+    scaled = layer_norm(rows, rows.shape[2:], eps=eps).reshape(x.shape)
+    return np.moveaxis(_affine(np.moveaxis(scaled, 1, -1), weight, bias), -1, 1)
+
+
+def scaled_dot_product_attention(
+    query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False
+):
+    if enable_gqa:
+        key, value = (np.repeat(a, query.shape[-3] // a.shape[-3], -3) for a in (key, value))
+    scores = query @ key.swapaxes(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = np.tri(*scores.shape[-2:], dtype=bool)
+    if attn_mask is not None:
+        scores = (
+            np.where(attn_mask, scores, -np.inf) if attn_mask.dtype == bool else scores + attn_mask
+        )
+    is_blind = np.isneginf(scores).all(-1, keepdims=True)
+    return np.where(is_blind, 0, softmax(np.where(is_blind, 0, scores), -1)) @ value
+
+
 def batch_norm(x, mean, variance, weight=None, bias=None, eps=1e-5):
     scaled = (np.moveaxis(x, 1, -1) - mean) / np.sqrt(variance + eps)
     return np.moveaxis(_affine(scaled, weight, bias), -1, 1)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from primitive_cache import accounting
-from primitive_cache.backends.protocol import Plan
+from primitive_cache.backends.protocol import Plan, Supply
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.descriptors import Descriptor
 from primitive_cache.ir.tensors import Tensor
@@ -39,7 +39,7 @@ class Cuda:
     def place(self) -> str:
         return f"cuda:{self.xp.cuda.Device().id}"
 
-    def create(self, descriptor: Descriptor, result: Tensor) -> Plan:
+    def create(self, descriptor: Descriptor, result: Tensor, supply: Supply) -> Plan:
         from primitive_cache.backends.cuda import lowering, plan
 
         return plan.CudaPlan(lowering.assemble(descriptor), result)

@@ -23,7 +23,7 @@ def multiplier(step: Gemm) -> Runner:
     cublas, get_handle = cupy().cuda.cublas, cupy().cuda.device.get_cublas_handle
     batch, rows, columns = step.dst.shape
     sizes = columns, rows, step.left.shape[2]
-    one, zero, data_type = _ONE.ctypes.data, _ZERO.ctypes.data, _DATA_TYPES[step.dst.dtype]
+    one, zero = _ONE.ctypes.data, _ZERO.ctypes.data
     forms, places, layouts = [], [], []
     for tensor in (step.right, step.left, step.dst):
         by_rows = tensor.strides[2] == 1
@@ -32,7 +32,7 @@ def multiplier(step: Gemm) -> Runner:
         # A matrix of one row or column has any stride there, but cuBLAS checks it all the same.
         outer, inner = (1, 2) if by_rows else (2, 1)
         leading = max(tensor.strides[outer], tensor.shape[inner])
-        layouts.append((data_type, leading, tensor.strides[0]))
+        layouts.append((_DATA_TYPES[tensor.dtype], leading, tensor.strides[0]))
 
     def multiply(addresses: Sequence[int]) -> None:
         a, b, c = [

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from primitive_cache.backends import assembly
-from primitive_cache.backends.cuda import pooling, products, resampling, rows
+from primitive_cache.backends.cuda import attention, pooling, products, resampling, rows
 from primitive_cache.backends.cuda.program import Program
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import descriptors as ds
@@ -37,6 +37,9 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     ds.BatchNorm: _batch_norm,
     ds.Softmax: rows.softmax,
     ds.LayerNorm: rows.layer_norm,
+    ds.RmsNorm: rows.rms_norm,
+    ds.GroupNorm: rows.group_norm,
+    ds.Attention: attention.attention,
     ds.Reduce: rows.reduce,
     ds.Pooling: pooling.pooling,
     ds.AdaptivePooling: pooling.adaptive,

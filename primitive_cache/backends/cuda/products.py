@@ -8,7 +8,7 @@ from primitive_cache.backends.cuda.program import Program
 from primitive_cache.backends.cuda.windows import slide
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import descriptors as ds
-from primitive_cache.ir.tensors import Tensor, channels_last, coalesce
+from primitive_cache.ir.tensors import Dims, Tensor, channels_last, coalesce
 
 _UNFOLD_BYTES = 64 << 20  # A convolution's matrix is made and multiplied in parts of this size.
 
@@ -59,7 +59,7 @@ def convolution(p: Program, d: ds.Convolution) -> None:
 
 def _matrices(p: Program, tensor: Tensor) -> Tensor:
     """Return a stack of matrices that cuBLAS can read, by rows or by columns."""
-    if 1 in tensor.strides[-2:] and 1 not in tensor.shape[-2:]:
+    if 1 in tensor.strides[-2:] and 1 not in tensor.shape[-2:] and 0 not in tensor.strides[-2:]:
         return tensor
     return p.source(tensor)
 
@@ -71,19 +71,18 @@ def linear(p: Program, d: ds.Linear) -> None:
     _finish(p, dst, d.epilogue)
 
 
+def stack(p: Program, operand: Tensor, batch: Dims) -> Tensor:
+    """Return an operand's matrices along one axis, since cuBLAS takes one stride between them."""
+    matrices = _matrices(p, operand)
+    steps = matrices.view(matrices.shape[:-2], matrices.strides[:-2]).broadcast(batch)
+    steps = coalesce(steps.like(batch), steps)[1]
+    if steps.ndim > 1:
+        matrices = p.source(operand.broadcast(batch + operand.shape[-2:]))
+        steps = matrices.view((1,), (prod(matrices.shape[-2:]),))
+    return matrices.view((prod(batch), *operand.shape[-2:]), steps.strides + matrices.strides[-2:])
+
+
 def matmul(p: Program, d: ds.Matmul) -> None:
     dst, batch = p.target(d.dst), d.dst.shape[:-2]
-    stacks = []
-    for operand in (d.left, d.right):
-        stack = _matrices(p, operand)
-        steps = coalesce(
-            dst.view(batch, dst.strides[:-2]),
-            stack.view(stack.shape[:-2], stack.strides[:-2]).broadcast(batch),
-        )[1]
-        if steps.ndim > 1:  # cuBLAS takes one stride from matrix to matrix.
-            stack = p.source(operand.broadcast(batch + operand.shape[-2:]))
-            steps = stack.view((1,), (prod(stack.shape[-2:]),))
-        stacks.append(
-            stack.view((prod(batch), *stack.shape[-2:]), steps.strides + stack.strides[-2:])
-        )
-    p.gemm(dst.like((prod(batch), *dst.shape[-2:])), *stacks)
+    factors = stack(p, d.left, batch), stack(p, d.right, batch)
+    p.gemm(dst.like((prod(batch), *dst.shape[-2:])), *factors)

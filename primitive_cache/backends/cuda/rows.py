@@ -1,4 +1,4 @@
-"""Reductions, softmax and layer normalization, along the rows of a matrix.
+"""Reductions, softmax and normalizations, along the rows of a matrix.
 
 No thread adds more than a few dozen values in turn. All else is added as a tree, so the error does
 not grow with the length, and a long row keeps many blocks busy.
@@ -16,9 +16,10 @@ _WARP, _LARGEST_TEAM = 32, 1024
 _PER_THREAD = 32  # The most values that a thread adds, or keeps in registers.
 _PART = BLOCK * _PER_THREAD
 _LONGEST_HELD = _LARGEST_TEAM * _PER_THREAD
+_STANDARD = "(x[0] - x[1] - x[2]) * rsqrtf(x[3] + alpha)"
 
 
-def _team(src: Tensor, columns: int, largest: int) -> tuple[int, int]:
+def team_for(src: Tensor, columns: int, largest: int) -> tuple[int, int]:
     """Return the threads that share `columns`, and the packets of each.
 
     Lengths that round up to the same power of two share one compiled kernel.
@@ -42,7 +43,7 @@ def _fold(
     rows, columns = src.shape
     parts = -(-columns // _PART)
     folded = dst if dst and parts == 1 else p.partial((rows, parts))
-    team, _ = _team(src, min(columns, _PART), BLOCK)
+    team, _ = team_for(src, min(columns, _PART), BLOCK)
     p.launch(
         "fold",
         folded.size * team,
@@ -67,7 +68,7 @@ def _in_registers(
     eps: float = 0.0,
 ) -> None:
     rows, columns = src.shape
-    team, held = _team(src, columns, _LARGEST_TEAM)
+    team, held = team_for(src, columns, _LARGEST_TEAM)
     p.launch(
         "rows",
         rows * team,
@@ -105,10 +106,32 @@ def layer_norm(p: Program, d: ds.LayerNorm) -> None:
     if columns <= _LONGEST_HELD:
         _in_registers(p, "LAYER_NORM", src, dst, weight, bias, d.eps)
         return
-    # The mean is `rough + rest`, for the reasons in rows.cu.
+    p.normalize(_STANDARD, dst, (src, *_moments(p, src)), weight, bias, d.eps)
+
+
+def _moments(p: Program, src: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's mean in two parts, for the reasons in rows.cu, and its variance."""
+    columns = src.shape[1]
     rough = _fold(p, src, "x - first", divisor=columns)
     p.map("x[0] + x[1]", rough, rough, src.narrow(1, 0, 1))
     rest = _fold(p, src, "x - a", [rough], divisor=columns)
-    variance = _fold(p, src, "square(x - a - b)", [rough, rest], divisor=columns)
-    formula = "(x[0] - x[1] - x[2]) * rsqrtf(x[3] + alpha)"
-    p.normalize(formula, dst, (src, rough, rest, variance), weight, bias, d.eps)
+    return rough, rest, _fold(p, src, "square(x - a - b)", [rough, rest], divisor=columns)
+
+
+def rms_norm(p: Program, d: ds.RmsNorm) -> None:
+    src, dst = p.rows(d.src, d.dst, range(d.src.ndim - d.axes, d.src.ndim))
+    columns = src.shape[1]
+    weight = d.weight and p.source(d.weight).like((columns,))
+    if columns <= _LONGEST_HELD:
+        _in_registers(p, "RMS_NORM", src, dst, weight, None, d.eps)
+        return
+    squares = _fold(p, src, "square(x)", divisor=columns)
+    p.normalize("x[0] * rsqrtf(x[1] + alpha)", dst, (src, squares), weight, None, d.eps)
+
+
+def group_norm(p: Program, d: ds.GroupNorm) -> None:
+    count, groups = d.src.shape[:2]
+    inside = [axis for axis in d.src.order if axis > 1]
+    rows = p.source(d.src, (0, 1, *inside)).like((count * groups, d.src.size // (count * groups)))
+    moments = (t.like((count, groups, *[1] * len(inside))) for t in _moments(p, rows))
+    p.normalize(_STANDARD, d.dst, (d.src, *moments), d.weight, d.bias, d.eps)

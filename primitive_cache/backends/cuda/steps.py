@@ -33,7 +33,8 @@ class Launch(NamedTuple):
 class Gemm(NamedTuple):
     """`dst = left @ right` for stacks of matrices, of rank 3.
 
-    `dst` has stride 1 on its last axis, and the others on one of their last two.
+    `dst` has stride 1 on its last axis, and the others on one of their last two. It may be
+    float32 beside any factors.
     """
 
     dst: Tensor

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
 from primitive_cache import accounting, forking
 from primitive_cache.backends.onednn import lowering
+from primitive_cache.backends.onednn.attention import BlockedAttention
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import Alg, Prop
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
+from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.program import Program
-from primitive_cache.backends.protocol import Plan
+from primitive_cache.backends.onednn.tiled import Tiled
+from primitive_cache.backends.protocol import Plan, Supply
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.ir.descriptors import Descriptor
+from primitive_cache.ir import tiles
+from primitive_cache.ir.descriptors import Attention, Descriptor
 from primitive_cache.ir.key import CPU
 from primitive_cache.ir.tensors import Tensor
 
@@ -45,11 +49,14 @@ class OneDnn:
     def place(self) -> int:
         return library.load().team_size()
 
-    def create(self, descriptor: Descriptor, result: Tensor) -> Plan:
-        program = Program(library.load())
-        with forking.native_code():
-            lowering.lower(program, descriptor)
-            return program.finish(result)
+    def create(self, descriptor: Descriptor, result: Tensor, supply: Supply) -> Plan:
+        if isinstance(descriptor, Attention):
+            return BlockedAttention(descriptor, result, supply)
+        cut = tiles.cut(descriptor)
+        if cut and supply.varies(cut.family, cut.size):
+            with suppress(UnsupportedError):
+                return Tiled(descriptor, result, cut, supply, _compile)
+        return _compile(descriptor, result)
 
     def is_addressable(self, array: Any) -> bool:
         return bool(array.flags.aligned and array.dtype.isnative)
@@ -60,6 +67,13 @@ class OneDnn:
 
     def may_overlap(self, first: Any, second: Any) -> bool:
         return np.may_share_memory(first, second)
+
+
+def _compile(descriptor: Descriptor, result: Tensor) -> OneDnnPlan:
+    program = Program(library.load())
+    with forking.native_code():
+        lowering.lower(program, descriptor)
+        return program.finish(result)
 
 
 @functools.cache

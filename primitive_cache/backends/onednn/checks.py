@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primitive_cache.backends.onednn.plan import OneDnnPlan, address
-from primitive_cache.ir.descriptors import LayerNorm, Softmax
+from primitive_cache.ir.descriptors import Softmax
 from primitive_cache.ir.tensors import Tensor
 
 _ROUNDING, _TOLERANCE, _DRIFT = 2**-24, 5e-5, 1e-5
@@ -67,21 +67,27 @@ class LongRows:
 
 
 class FlatRows:
-    """Layer normalization magnifies the rounding error of a mean that dwarfs the deviation.
+    """Normalization magnifies the rounding error of a mean that dwarfs the deviation.
 
     The plan writes its rows' means, then their variances, to `statistics` in scratch memory. If a
-    row is that flat, it runs again on the input less its means.
+    row is that flat, it runs again on the input less its means. A mean may be off by so many
+    `roundings` of its last bit.
     """
 
     def __init__(
-        self, d: LayerNorm, statistics: Tensor, subtraction: Callable[[], OneDnnPlan]
+        self,
+        src: Tensor,
+        eps: float,
+        roundings: float,
+        statistics: Tensor,
+        subtraction: Callable[[], OneDnnPlan],
     ) -> None:
         self._rows = rows = statistics.shape[1]
         self._offset = statistics.offset * statistics.itemsize
         self._read = Struct(f"{self._offset}x{2 * rows}f").unpack_from
-        self._span = d.src.span
-        self._eps = d.eps
-        self._most_deviations = _TOLERANCE / (_ROUNDING * (2 + d.src.size / rows / 32))
+        self._span = src.span
+        self._eps = eps
+        self._most_deviations = _TOLERANCE / (_ROUNDING * roundings)
         self._squared = self._most_deviations**2
         self._subtraction = functools.cache(subtraction)
 

@@ -125,7 +125,27 @@ class _Workspaces(threading.local):
 _shared: weakref.WeakValueDictionary[None, _Workspaces] = weakref.WeakValueDictionary()
 
 
-class OneDnnPlan:
+class Allocating:
+    """What every plan does: make its result, and count its bytes."""
+
+    def __init__(self, dst: Tensor, nbytes: int) -> None:
+        self.dst = dst
+        self.nbytes = nbytes
+        self._dtype = dtype = numpy_dtype(dst.dtype)
+        self._shape = dst.shape
+        self._strides = tuple([stride * dtype.itemsize for stride in dst.strides])
+        self._dst_bytes = dst.size * dtype.itemsize
+        self._charge = accounting.Charge(accounting.PRIMITIVES, nbytes)
+
+    def _allocate(self) -> NDArray[Any]:
+        if self._dst_bytes < _ALIGNED_FROM:
+            return np.ndarray(self._shape, self._dtype, None, 0, self._strides)
+        block = np.empty(self._dst_bytes + ALIGNMENT, np.uint8)
+        start = -_word_at(id(block) + _DATA).value % ALIGNMENT
+        return np.ndarray(self._shape, self._dtype, block, start, self._strides)
+
+
+class OneDnnPlan(Allocating):
     """The primitives for one descriptor, reorders included."""
 
     def __init__(
@@ -141,26 +161,20 @@ class OneDnnPlan:
         nbytes: int,
         check: Check | None,
     ) -> None:
+        super().__init__(dst, nbytes)
         self.packing = packing
         self.implementation = implementation
-        self.nbytes = nbytes
-        self.dst = dst
         self._lib = lib
         self._steps = steps
-        self._check = check
+        self.check = check
         self._scratch_bytes = scratch_bytes
         self._constants = np.frombuffer(constants, np.uint8)
         self._constants_at = address(self._constants)
-        self._dtype = numpy_dtype(dst.dtype)
-        self._shape = dst.shape
-        self._strides = tuple(stride * dst.itemsize for stride in dst.strides)
         self._is_plain = dst.is_dense() and dst.nbytes < _ALIGNED_FROM
-        self._dst_bytes = dst.nbytes
         self._frames: deque[_Frame] = deque(maxlen=_FRAMES_KEPT)
         self._workspaces = _shared.setdefault(None, _Workspaces())
         self._bind = lib.quick.dnnl_memory_set_data_handle
         self._execute = lib.dll.dnnl_primitive_execute
-        self._charge = accounting.Charge(accounting.PRIMITIVES, nbytes)
 
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         if out is None:
@@ -169,16 +183,9 @@ class OneDnnPlan:
         for array in arrays:  # A comprehension would cost a call on Python 3.11.
             addresses.append(0 if array is None else _word_at(id(array) + _DATA).value)  # noqa: PERF401
         doubts = self.run(addresses, _word_at(id(out) + _DATA).value, out)
-        if doubts is not None and self._check is not None:
-            self._check.mend(self, arrays, out, doubts)
+        if doubts is not None and self.check is not None:
+            self.check.mend(self, arrays, out, doubts)
         return out
-
-    def _allocate(self) -> NDArray[Any]:
-        if self._dst_bytes < _ALIGNED_FROM:
-            return np.ndarray(self._shape, self._dtype, None, 0, self._strides)
-        block = np.empty(self._dst_bytes + ALIGNMENT, np.uint8)
-        start = -_word_at(id(block) + _DATA).value % ALIGNMENT
-        return np.ndarray(self._shape, self._dtype, block, start, self._strides)
 
     def run(
         self, inputs: Sequence[int], output: int, out: Any = None, frame: _Frame | None = None
@@ -216,9 +223,7 @@ class OneDnnPlan:
                 for (memory, slot, offset, _), shift in zip(moving, row, strict=False):
                     bind(memory, addresses[slot] + offset + shift)
                 check(execute(primitive, stream, count, arguments), "primitive_execute")
-        doubts = (
-            None if self._check is None or out is None else self._check.doubts(out, space.block)
-        )
+        doubts = None if self.check is None or out is None else self.check.doubts(out, space.block)
         if space.nbytes <= _SCRATCH_KEPT:
             workspaces.idle = space
         self._frames.append(frame)

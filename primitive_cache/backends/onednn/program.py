@@ -26,6 +26,12 @@ from primitive_cache.backends.onednn.plan import (
 from primitive_cache.ir.tensors import OUTPUT, SCRATCH, Tensor, coalesce
 
 
+def _is_spread(tensor: Tensor) -> bool:
+    """Whether no two elements are neighbours. In 3.13, a reorder that transposes overlooks that."""
+    pairs = zip(tensor.shape, tensor.strides, strict=True)
+    return min((stride for n, stride in pairs if n > 1), default=1) > 1
+
+
 class Program(Assembly):
     """A plan under construction."""
 
@@ -37,7 +43,7 @@ class Program(Assembly):
         self._nbytes = 0
         self._layouts: dict[object, MemoryDesc] = {}
         self._reorders: dict[object, tuple[PrimitiveDesc, Handle]] = {}
-        self._packing: _Packing | None = None
+        self._packing: WeightLayout | None = None
         self.check: Check | None = None
 
     def layout(self, tensor: Tensor | None) -> MemoryDesc | None:
@@ -53,12 +59,17 @@ class Program(Assembly):
 
     def copy(self, src: Tensor, dst: Tensor, sweep: Sweep | None = None) -> None:
         dst, src = coalesce(dst, src)
+        if sweep is None and src.order != dst.order and 0 not in src.strides:
+            src = self.source(src, src.order) if _is_spread(src) else src
+            if _is_spread(dst):
+                self.copy(src, dense := self.temporary(dst, dst.order))
+                dst, src = coalesce(dst, dense)
         form = src[:3], dst[:3]
         if form not in self._reorders:
             desc = PrimitiveDesc(self.lib, "reorder", self.layout(src), self.layout(dst))
             self._reorders[form] = desc, self._compile(desc)
-        arguments: dict[int, Buffer] = {Arg.SRC: self._buffer(src), Arg.DST: self._buffer(dst)}
-        self._append(*self._reorders[form], arguments, sweep)
+        arguments: dict[int, Buffer] = {Arg.SRC: self.buffer(src), Arg.DST: self.buffer(dst)}
+        self.add_compiled(*self._reorders[form], arguments, sweep)
 
     def add(
         self,
@@ -73,9 +84,13 @@ class Program(Assembly):
         for number, given in (*inputs.items(), *outputs.items()):
             if given is None:
                 continue
-            arguments[number] = buffer = self._buffer(given)
+            arguments[number] = buffer = self.buffer(given)
             wanted = desc.memory_desc(number)
             if wanted.nbytes and not wanted.equals(buffer.layout):
+                if isinstance(given, Tensor) and _is_spread(given):
+                    buffer = self.buffer(
+                        (self.target if number in outputs else self.source)(given, given.order)
+                    )
                 arguments[number] = staged = Buffer(wanted, SCRATCH, self.reserve(wanted.nbytes))
                 if number in outputs:
                     afterwards.append((staged, buffer))
@@ -89,7 +104,7 @@ class Program(Assembly):
         self, desc: PrimitiveDesc, arguments: dict[int, Buffer], sweep: Sweep | None = None
     ) -> None:
         """Add a primitive whose arguments have the layouts that it wants."""
-        self._append(desc, self._compile(desc), arguments, sweep)
+        self.add_compiled(desc, self._compile(desc), arguments, sweep)
 
     def reorder(self, src: Buffer, dst: Buffer) -> None:
         desc = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
@@ -97,7 +112,7 @@ class Program(Assembly):
 
     def packed(self, weight: Tensor, layout: MemoryDesc) -> Buffer:
         """Ask the layer that owns `weight` to supply it in `layout`."""
-        self._packing = _Packing(self.lib, weight, layout)
+        self._packing = WeightLayout(self.lib, weight, layout)
         return Buffer(layout, weight.slot)
 
     def finish(self, dst: Tensor) -> OneDnnPlan:
@@ -120,7 +135,7 @@ class Program(Assembly):
             check=self.check,
         )
 
-    def _buffer(self, given: Tensor | Buffer) -> Buffer:
+    def buffer(self, given: Tensor | Buffer) -> Buffer:
         if isinstance(given, Buffer):
             return given
         return Buffer(self._strided(given), given.slot, given.offset * given.itemsize)
@@ -131,7 +146,7 @@ class Program(Assembly):
         self._nbytes += nbytes
         return primitive
 
-    def _append(
+    def add_compiled(
         self,
         desc: PrimitiveDesc,
         primitive: Handle,
@@ -149,24 +164,26 @@ class _Packed:
         self._charge = accounting.Charge(accounting.WEIGHTS, nbytes)
 
 
-class _Packing:
+class WeightLayout:
     def __init__(self, lib: Library, weight: Tensor, layout: MemoryDesc) -> None:
         self.name = layout.name
         self.nbytes = layout.nbytes
         self._lib = lib
-        self._weight = weight
+        self.weight = weight
         self._layout = layout
 
+    def reorder(self) -> OneDnnPlan:
+        """Return a plan that packs weights which have the descriptor's strides."""
+        with forking.native_code():
+            program = Program(self._lib)
+            given = Buffer(MemoryDesc.strided(self._lib, self.weight), 0)
+            program.reorder(given, Buffer(self._layout, OUTPUT))
+            return program.finish(self.weight)
+
     def pack(self, weight: NDArray[Any]) -> _Packed:
-        """Copy weights with the descriptor's strides. The reorder runs once, so it is not kept."""
-        lib = self._lib
+        """The reorder runs once, so it is not kept."""
         if not weight.flags.aligned:  # As those mapped from a file may be.
             weight = weight.copy(order="K")
         packed = _Packed(self.nbytes)
-        with forking.native_code():
-            program = Program(lib)
-            program.reorder(
-                Buffer(MemoryDesc.strided(lib, self._weight), 0), Buffer(self._layout, OUTPUT)
-            )
-            program.finish(self._weight).run([address(weight)], address(packed.array))
+        self.reorder().run([address(weight)], address(packed.array))
         return packed

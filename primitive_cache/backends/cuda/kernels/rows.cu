@@ -2,12 +2,12 @@
 //   MODE           one of the names below
 //   TEAM           threads per row
 //   HELD           packets per thread
-//   WEIGHT, BIAS   whether layer normalization has them
+//   WEIGHT, BIAS   whether a normalization has them
 // Words: dst, src, weight, bias; rows, columns, eps.
 
 #include "team.cuh"
 
-enum { SOFTMAX, LOG_SOFTMAX, LAYER_NORM };
+enum { SOFTMAX, LOG_SOFTMAX, LAYER_NORM, RMS_NORM };
 
 struct Row {
   Index columns, first;
@@ -46,12 +46,15 @@ KERNEL {
   Item* dst = pointer<0>(words) + number * row.columns;
   row.each([&](Values& values, Index column, Index left) { values = load(src + column, left); });
 
-  if (MODE == LAYER_NORM) {
+  if (MODE == LAYER_NORM || MODE == RMS_NORM) {
     // The mean is `rough + rest`. The former is exact for a constant row, and the latter holds the
     // digits that one float32 loses to a large offset.
-    const float first = widen(src[0]);
-    const float rough = first + row.mean([=](float x) { return x - first; });
-    const float rest = row.mean([=](float x) { return x - rough; });
+    float rough = 0.0f, rest = 0.0f;
+    if (MODE == LAYER_NORM) {
+      const float first = widen(src[0]);
+      rough = first + row.mean([=](float x) { return x - first; });
+      rest = row.mean([=](float x) { return x - rough; });
+    }
     const float variance = row.mean([=](float x) { return square(x - rough - rest); });
     const float scale = rsqrtf(variance + real(words, 6));
     row.each([&](Values& values, Index column, Index left) {

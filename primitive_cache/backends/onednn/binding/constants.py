@@ -6,6 +6,8 @@ They are the same from 3.2 to 3.13. A test compiles them against the headers of 
 from enum import IntEnum
 
 MAX_NDIMS = 12
+#: A size or stride that is given only when the primitive runs.
+RUNTIME_DIM_VAL = -(2**63)
 
 
 class Status(IntEnum):
@@ -71,6 +73,7 @@ class Arg(IntEnum):
     DIFF_WEIGHTS = 161
     DIFF_BIAS = 169
     MULTIPLE_SRC = 1024
+    ATTR_SCALES = 4096
     ATTR_MULTIPLE_POST_OP_BASE = 32768
 
 

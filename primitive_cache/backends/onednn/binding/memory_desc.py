@@ -47,9 +47,12 @@ class MemoryDesc:
 
     @property
     def name(self) -> str:
-        """A text that is equal for equal layouts of one dtype."""
+        """A text that is equal for equal layouts of one dtype, whatever their axes of size 1."""
         ndim, blocks = self._number(Query.ndims_s32), self._number(Query.inner_nblks_s32)
-        axes = [self._numbers(query, ndim) for query in (Query.padded_dims, Query.strides)]
+        sizes, strides = (
+            self._numbers(query, ndim) for query in (Query.padded_dims, Query.strides)
+        )
+        axes = [axis for axis in zip(sizes, strides, strict=True) if axis[0] > 1]
         inner = [self._numbers(query, blocks) for query in (Query.inner_blks, Query.inner_idxs)]
         return repr((axes, inner, self.nbytes))
 

@@ -24,7 +24,12 @@ class PrimitiveDesc:
     """The implementation that oneDNN chose, before any code exists."""
 
     def __init__(
-        self, lib: Library, kind: str, *args: Any, post_ops: Sequence[PostOp] = ()
+        self,
+        lib: Library,
+        kind: str,
+        *args: Any,
+        post_ops: Sequence[PostOp] = (),
+        is_scaled: bool = False,
     ) -> None:
         """Call `dnnl_<kind>_primitive_desc_create` with `args` between engine and attributes."""
         self.lib = lib
@@ -33,6 +38,8 @@ class PrimitiveDesc:
         attributes = lib.new("primitive_attr", "primitive_attr_create")
         # With the library's own scratchpad, threads that share a primitive corrupt each other.
         lib.call("primitive_attr_set_scratchpad_mode", attributes, Setting.scratchpad_mode_user)
+        if is_scaled:  # By one number, which is an argument of each run.
+            lib.call("primitive_attr_set_scales_mask", attributes, Arg.SRC, 0)
         if post_ops:
             chain = lib.new("post_ops", "post_ops_create")
             for op in post_ops:

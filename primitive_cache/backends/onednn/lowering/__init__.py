@@ -29,6 +29,8 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     descriptors.Matmul: matmul.matmul,
     descriptors.Softmax: normalization.softmax,
     descriptors.LayerNorm: normalization.layer_norm,
+    descriptors.RmsNorm: normalization.rms_norm,
+    descriptors.GroupNorm: normalization.group_norm,
     descriptors.BatchNorm: normalization.batch_norm,
     descriptors.Reduce: reduction.reduce,
     descriptors.Pooling: pooling.pooling,

@@ -1,9 +1,11 @@
-"""Softmax, and layer and batch normalization."""
+"""Softmax, and the normalizations."""
 
 from __future__ import annotations
 
 import functools
 from math import prod
+
+import numpy as np
 
 from primitive_cache import forking
 from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Norm, Prop
@@ -11,10 +13,10 @@ from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.backends.onednn.checks import FlatRows, LongRows, NanRows
 from primitive_cache.backends.onednn.lowering.pointwise import apply, combine
-from primitive_cache.backends.onednn.lowering.reduction import add_up
+from primitive_cache.backends.onednn.lowering.reduction import MOST_TERMS, add_up
 from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.program import Program
-from primitive_cache.ir.descriptors import BatchNorm, LayerNorm, Softmax
+from primitive_cache.ir.descriptors import BatchNorm, GroupNorm, LayerNorm, RmsNorm, Softmax
 from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
 
 # Up to here oneDNN's own sums along a row are accurate, in vectors of 16. Its layer normalization
@@ -73,7 +75,7 @@ def layer_norm(p: Program, d: LayerNorm) -> None:
             outputs[number] = statistics.narrow(0, row, 1).like(src.shape[:1])
         means = statistics.like(d.src.shape[: -d.axes] + (1,) * d.axes, d.dst.order)
         centering = functools.partial(_by_rows, p.lib, Alg.binary_sub, d.src, means)
-        p.check = FlatRows(d, statistics, centering)
+        p.check = FlatRows(d.src, d.eps, 2 + src.shape[1] / 32, statistics, centering)
     args = p.layout(src), p.layout(dst), None, d.eps, _affine_flags(d)
     p.add(PrimitiveDesc(p.lib, "layer_normalization_forward", kind, *args), inputs, outputs)
 
@@ -94,12 +96,84 @@ def _long_layer_norm(p: Program, d: LayerNorm, src: Tensor, dst: Tensor) -> None
         combine(p, Alg.binary_sub, rows, column, dst)
     apply(p, (Alg.eltwise_square, 0.0, 0.0), dst, squares)
     add_up(p, squares, column, is_mean=True)
-    eps = p.constant(d.eps, "float32")
-    combine(p, Alg.binary_add, column, eps, column, [(Alg.eltwise_sqrt, 0.0, 0.0)])
-    combine(p, Alg.binary_div, dst, column, dst)
-    for algorithm, given in ((Alg.binary_mul, d.weight), (Alg.binary_add, d.bias)):
-        if vector := _vector(p, given):
-            combine(p, algorithm, dst, vector, dst)
+    _divide(p, dst, dst, column, d.eps, _vector(p, d.weight))
+    if bias := _vector(p, d.bias):
+        combine(p, Alg.binary_add, dst, bias, dst)
+
+
+def _divide(
+    p: Program, src: Tensor, dst: Tensor, squares: Tensor, eps: float, weight: Tensor | None
+) -> None:
+    """Add `dst = src / sqrt(squares + eps) * weight`."""
+    root = [(Alg.eltwise_sqrt, 0.0, 0.0)]
+    combine(p, Alg.binary_add, squares, p.constant(eps, "float32"), squares, root)
+    combine(p, Alg.binary_div, src, squares, dst)
+    if weight:
+        combine(p, Alg.binary_mul, dst, weight, dst)
+
+
+def rms_norm(p: Program, d: RmsNorm) -> None:
+    """oneDNN 3.2 lacks this. It is a layer normalization that is told that every mean is 0."""
+    axes = range(d.src.ndim - d.axes, d.src.ndim)
+    is_long = prod(d.src.shape[-d.axes :]) > _LONGEST_ROW
+    src, dst = p.rows(d.src, d.dst, axes, "float32")
+    column, weight = p.temporary(dst.narrow(1, 0, 1)), _vector(p, d.weight)
+    apply(p, (Alg.eltwise_square, 0.0, 0.0), src, dst)
+    add_up(p, dst, column, is_mean=True)
+    if is_long:
+        _divide(p, src, dst, column, d.eps, weight)
+        return
+    flags = Norm.use_global_stats | (Norm.use_scale if weight else 0)
+    args = Prop.forward_inference, p.layout(src), p.layout(dst), None, d.eps, flags
+    zeros = p.constant(np.zeros(src.shape[0]), "float32")
+    inputs = {
+        Arg.SRC: src,
+        Arg.MEAN: zeros,
+        Arg.VARIANCE: column.like(zeros.shape),
+        Arg.SCALE: weight,
+    }
+    p.add(PrimitiveDesc(p.lib, "layer_normalization_forward", *args), inputs, {Arg.DST: dst})
+
+
+def group_norm(p: Program, d: GroupNorm) -> None:
+    """oneDNN 3.2 lacks this. The statistics become a factor and an addend for each channel."""
+    count, groups, size = d.src.shape[:3]
+    ndim, positions = d.src.ndim, prod(d.src.shape[3:])
+    is_plain = d.dst.is_dense()
+    order = None if is_plain else (0, *range(3, ndim), 1, 2)
+    src, dst = (
+        t.like((count, groups, size, positions), None if is_plain else (0, 3, 1, 2))
+        for t in (p.source(d.src, order, "float32"), p.target(d.dst, order, "float32"))
+    )
+    statistics = p.temporary(src.like((2, count * groups)))
+    means, variances = (statistics.narrow(0, row, 1).like((count, groups, 1, 1)) for row in (0, 1))
+    addend, factor = (p.temporary(src.narrow(3, 0, 1)) for _ in range(2))
+
+    def average(maps: Tensor, of_groups: Tensor, of_channels: Tensor) -> None:
+        add_up(p, maps, of_channels, is_mean=True)
+        add_up(p, of_channels, of_groups, is_mean=True)
+        p.copy(of_groups.broadcast(of_channels.shape), of_channels)
+
+    average(src, means, addend)
+    combine(p, Alg.binary_sub, src, addend, dst, [(Alg.eltwise_square, 0.0, 0.0)])
+    average(dst, variances, factor)
+    weight, bias = (
+        t and t.like((groups, size, 1)) for t in (_vector(p, d.weight), _vector(p, d.bias))
+    )
+    inverse_root = [(Alg.eltwise_sqrt, 0.0, 0.0), (Alg.eltwise_pow, 1.0, -1.0)]
+    combine(p, Alg.binary_add, factor, p.constant(d.eps, "float32"), factor, inverse_root)
+    if weight:
+        combine(p, Alg.binary_mul, factor, weight, factor)
+    combine(p, Alg.binary_mul, addend, factor, addend, [(Alg.eltwise_linear, -1.0, 0.0)])
+    if bias:
+        combine(p, Alg.binary_add, addend, bias, addend)
+    combine(p, Alg.binary_mul, src, factor, dst)
+    combine(p, Alg.binary_add, dst, addend, dst)
+    if d.src.dtype == "float32":
+        column = statistics.like((count, groups, *[1] * (ndim - 2)))
+        centering = functools.partial(_by_rows, p.lib, Alg.binary_sub, d.src, column)
+        roundings = 4 + (min(size, MOST_TERMS) + min(positions, MOST_TERMS)) / 2
+        p.check = FlatRows(d.src, d.eps, roundings, statistics, centering)
 
 
 def batch_norm(p: Program, d: BatchNorm) -> None:

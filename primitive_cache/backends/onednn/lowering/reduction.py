@@ -31,8 +31,11 @@ def add_up(p: Program, src: Tensor, dst: Tensor, is_mean: bool = False) -> None:
     """Sum or average over the axes on which `dst` has size 1."""
     axes = [axis for axis in src.order if src.shape[axis] > dst.shape[axis]]
     terms = src.size // dst.size
+    if terms == 1:
+        p.copy(src, dst)
+        return
     are_rows = all(src.strides[axis] < terms for axis in axes)
-    most = _LONGEST_ROW if are_rows else MOST_TERMS
+    most = _LONGEST_ROW if are_rows else _FOLDED_TERMS  # Folding is faster than transposing.
     if terms <= most:
         algorithm = Alg.reduction_mean if is_mean else Alg.reduction_sum
         _along_rows(p, algorithm, *p.rows(src, dst, axes))

@@ -1,0 +1,150 @@
+"""Sizes that never return, beside PyTorch eager."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import geometric_mean, median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import primitive_cache as pc
+from primitive_cache.bench import workers
+from primitive_cache.bench.speed.requests import Sizes
+from primitive_cache.bench.speed.timing import race, rss, show
+from primitive_cache.bench.text import mebibytes, seconds
+
+_SIZES = np.random.default_rng(0).permutation(np.arange(40, 3001))[:400].tolist()
+_TURN = 10
+#: Each layer's class, the shape of its weights, and its options.
+_LAYERS: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
+    "Linear 384 to 384": ("Linear", (384, 384), {}),
+    "Linear 384 to 1,536": ("Linear", (1536, 384), {}),
+    "Conv2d 1x1, 64 to 256": ("Conv2d", (256, 64, 1, 1), {}),
+    "Conv1d 3, 128": ("Conv1d", (128, 128, 3), {"padding": 1}),
+    "Conv1d 3, 256, stride 2": ("Conv1d", (256, 256, 3), {"stride": 2}),
+    "Conv1d 11, 64, dilated": ("Conv1d", (64, 64, 11), {"padding": 25, "dilation": 5}),
+    "Conv1d 31, 256, depthwise": ("Conv1d", (256, 1, 31), {"padding": 15, "groups": 256}),
+    "ConvTranspose1d 16, 64 to 32": ("ConvTranspose1d", (64, 32, 16), {"stride": 8, "padding": 4}),
+}
+_FUNCTIONS = {"ConvTranspose1d": "conv_transpose1d"}
+
+
+def _random(*shape: int) -> Any:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _rivals() -> Iterator[tuple[str, Callable[..., Any], Callable[..., Any], Callable[[int], Any]]]:
+    """Yield a name, our call, PyTorch's, and what makes an input that lies channels-last."""
+    for name, (kind, shape, options) in _LAYERS.items():
+        is_transposed, function = kind in _FUNCTIONS, _FUNCTIONS.get(kind, kind.lower())
+        channels = shape[0] if is_transposed else shape[1] * options.get("groups", 1)
+        w, b, rows = _random(*shape), _random(shape[is_transposed]), _random(3000, channels)
+
+        def make(size: int, rows: Any = rows, ndim: int = len(shape)) -> Any:
+            maps = rows[:size].reshape(*[1] * (ndim - 2), size, -1)
+            return maps if ndim == 2 else np.moveaxis(maps, -1, 1)
+
+        tensors = {"weight": torch.from_numpy(w), "bias": torch.from_numpy(b)}
+        theirs = partial(getattr(functional, function), **tensors, **options)
+        yield name, getattr(pc, kind)(w, b, **options), theirs, make
+        ours = partial(getattr(pc, function), weight=w, bias=b, **options)
+        yield "  as a function", ours, theirs, make
+
+
+def _timed(function: Callable[..., object], inputs: list[Any]) -> float:
+    start = perf_counter()
+    for x in inputs:
+        function(x)
+    return perf_counter() - start
+
+
+@torch.inference_mode()
+def streams() -> None:
+    rows, ratios = [], []
+    for name, ours, theirs, make in _rivals():
+        totals, extras = np.zeros(2), []
+        with pc.use(pc.PrimitiveCache()):
+            for start in range(0, len(_SIZES), _TURN):
+                inputs = [make(size) for size in _SIZES[start : start + _TURN]]
+                totals += _timed(ours, inputs), _timed(theirs, list(map(torch.from_numpy, inputs)))
+            for size in sorted(set(range(40, 3001, 97)) - set(_SIZES)):
+                new = _timed(ours, [x := make(size)])
+                _timed(ours, [x] * 32)
+                extras.append(new - 1.1 * _timed(ours, [x]))
+        ratios.append(totals[1] / totals[0])
+        cells = seconds(totals[0] / len(_SIZES)), f"{ratios[-1]:.2f}", f"{median(extras) * 1e6:.0f}"
+        rows.append((name, *cells))
+    rows.append(("geometric mean", "", f"{geometric_mean(ratios):.2f}", ""))
+    header = "layer", "a call", "x PyTorch", "a new size less 1.1 recurring ones, us"
+    show("400 sizes from 40 to 3,000, from an empty cache", header, rows)
+
+
+@torch.inference_mode()
+def attention(sizes: Sizes) -> None:
+    prompts, rows = sizes["context_tokens"][:24], []
+    for name, heads, shared, width, lengths, is_decoding in (
+        ("prompts, 12 heads of 64", 12, 12, 64, prompts, False),
+        ("prompts, 16 heads of 128 on 4", 16, 4, 128, prompts[:12], False),
+        ("sentences, 12 heads of 32", 12, 12, 32, sizes["tokens"][:200], False),
+        ("one query, 12 heads of 64", 12, 12, 64, prompts, True),
+        ("one query, 16 heads of 128 on 4", 16, 4, 128, prompts, True),
+    ):
+        options: Any = {"is_causal": name.startswith("prompts"), "enable_gqa": heads != shared}
+        q, k = (_random(1, max(lengths), n, width).swapaxes(1, 2) for n in (heads, shared))
+        v, totals = k.copy(order="K"), np.zeros(2)
+        functions = pc.scaled_dot_product_attention, functional.scaled_dot_product_attention
+        with pc.use(pc.PrimitiveCache()):
+            for n in lengths:
+                arrays = q[:, :, : 1 if is_decoding else n], k[:, :, :n], v[:, :, :n]
+                for side, given in enumerate((arrays, list(map(torch.from_numpy, arrays)))):
+                    start = perf_counter()
+                    for _ in range(1 if options["is_causal"] else 12):  # A model's layers.
+                        functions[side](*given, **options)
+                    totals[side] += perf_counter() - start
+        rows.append((name, seconds(totals[0] / len(lengths)), f"{totals[1] / totals[0]:.2f}"))
+    show("Attention, from an empty cache", ("lengths of", "a length", "x PyTorch"), rows)
+
+
+@torch.inference_mode()
+def normalizations() -> None:
+    rows, weight = [], _random(320)
+    maps = _random(2, 320, 32, 32)
+    for name, x, args in (
+        ("rms_norm", _random(1000, 320), ((320,), weight)),
+        ("group_norm", maps, (32, weight, weight)),
+        ("group_norm", np.moveaxis(np.moveaxis(maps, 1, -1).copy(), -1, 1), (32, weight, weight)),
+    ):
+        tensors = [torch.from_numpy(a) if type(a) is np.ndarray else a for a in (x, *args)]
+        ours, theirs = race(
+            partial(getattr(pc, name), x, *args), partial(getattr(functional, name), *tensors)
+        )
+        layout = "" if x.flags.c_contiguous else ", channels-last"
+        rows.append((f"{name} {x.shape}{layout}", seconds(ours), f"{theirs / ours:.2f}"))
+    show("Normalizations", ("call", "ours", "x PyTorch"), rows)
+
+
+def _growth() -> int:
+    convolutions = [
+        pc.Conv1d(_random(64, 64, k) / 20, padding=k // 2, stride=s, activation="relu")
+        for k, s in ((5, 2), (3, 1), (3, 1))
+    ]
+    linears = pc.Linear(_random(256, 64), activation="gelu"), pc.Linear(_random(64, 256))
+    signal, before = _random(1, 5100, 64), 0
+    for index, size in enumerate(np.random.default_rng(0).permutation(np.arange(100, 5100))):
+        before = rss() if index == 500 else before
+        x = signal[:, :size].swapaxes(1, 2)
+        for layer in convolutions:
+            x = layer(x)
+        linears[1](linears[0](x.swapaxes(1, 2)))
+    return rss() - before
+
+
+def flatness() -> None:
+    with workers.pool(1) as pool:
+        growth = mebibytes(pool.submit(_growth).result())
+    print(f"From 500 to 5,000 lengths through Conv1d and Linear layers, RSS grows by {growth}.")

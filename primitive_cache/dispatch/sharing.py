@@ -1,0 +1,51 @@
+"""Let a backend's plans share parts through the cache in use."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from time import perf_counter
+
+from primitive_cache.backends.protocol import Shared, Supply
+from primitive_cache.caching.context import current
+from primitive_cache.caching.parts import Part
+from primitive_cache.caching.store import Store
+from primitive_cache.dispatch import plans
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.key import Key
+
+
+class CacheSupply(Supply):
+    """Serves the creation of one entry. With `is_exact`, its plan is made for its shape alone."""
+
+    def __init__(self, store: Store, key: Key, is_exact: bool = False) -> None:
+        self._kept = store.parts
+        self._key = key
+        self._is_exact = is_exact or store.is_off
+        self._used: dict[Hashable, Part] = {}
+        #: Those handed out so far.
+        self.parts = self._used.values()
+
+    def part(self, key: Hashable, create: Callable[[], Shared]) -> Shared:
+        key = self._key.place, key
+        part = self._kept.by_key.get(key) or self._used.get(key)
+        if part is None:
+            part = Part(key, value := create(), value.nbytes)
+        shared: Shared = self._used.setdefault(key, part).value
+        return shared
+
+    def varies(self, family: Hashable, size: int) -> bool:
+        return not self._is_exact and self._kept.varies(family, size)
+
+    def promoter(self) -> Callable[[], object]:
+        return functools.partial(_promote, self._key)
+
+
+def _promote(key: Key) -> None:
+    store, start = current(), perf_counter()
+    if key in store.slots:
+        supply = CacheSupply(store, key, is_exact=True)
+        with suppress(MemoryError, UnsupportedError):  # The parts go on serving it.
+            plan = plans.validate(key, supply)()
+            store.promote(key, plan, plan.nbytes, perf_counter() - start, supply.parts)
