@@ -97,6 +97,7 @@ def test_threads_share_tiles_that_are_evicted_and_promoted(cache):
 
 
 def test_400_sizes_take_at_most_100_creations_by_onednns_own_count():
+    pytest.importorskip("torch")  # It gives the residuals' shapes.
     log = python(
         """
         from support.streams import FAMILIES, channels_last
