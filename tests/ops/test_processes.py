@@ -22,10 +22,11 @@ pc.set_default(pc.PrimitiveCache(size=2))
 layer = pc.Conv2d(w)
 def work(index):
     scale, width = index % 5 + 1, 40 - index % 3
-    y = layer(x[..., :width] * scale) if index % 2 else pc.conv2d(x[..., :width] * scale, w)
-    np.testing.assert_allclose(y / scale, expected[..., : width - 2], atol=1e-3)
+    for _ in range(2):  # So there are hits even if the threads happen to run one after another.
+        y = layer(x[..., :width] * scale) if index % 2 else pc.conv2d(x[..., :width] * scale, w)
+        np.testing.assert_allclose(y / scale, expected[..., : width - 2], atol=1e-3)
 with ThreadPoolExecutor(8) as pool:
-    list(pool.map(work, range(300)))
+    list(pool.map(work, range(200)))
 assert pc.stats().hits and pc.stats().evictions
 """
     )
