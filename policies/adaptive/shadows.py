@@ -16,7 +16,7 @@ from math import floor, log2
 
 from primitive_cache.policies.base import Entry
 
-_LEVELS = 8  # Worth is rounded to this many levels per doubling, so that ranking takes no sort.
+_LEVELS = 6  # Worth is rounded to this many levels per doubling, so that ranking takes no sort.
 _HALF_LIFE, _HALF_LIFE_PER_ENTRY = 20_000, 200  # Visits after which an earlier one counts half.
 _FULL_VISIT = 0.4  # A key that returns within this share of the cache earns less than one visit.
 # The window widens when a key is missed just after it left, and slowly narrows at other misses.
@@ -223,8 +223,11 @@ class Shadows:
         trace.queued_with = trace.visits
         worth = trace.visits * trace.cost
         level = floor(log2(worth / (trace.nbytes + 1) if self._per_byte else worth) * _LEVELS)
-        if level in self._queues:
-            self._queues[level].append(trace)
-        else:
+        if level not in self._queues:
             self._queues[level] = deque((trace,))
             heappush(self._levels, level)
+        elif trace.visits > self.weight:
+            # Among equals that return, the latest goes first. In a loop it is needed last.
+            self._queues[level].appendleft(trace)
+        else:
+            self._queues[level].append(trace)

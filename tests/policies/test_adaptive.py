@@ -56,6 +56,16 @@ def test_a_new_phase_of_a_loop_costs_no_extra_pass(keys, size):
     assert simulator.run(stream, Setup("adaptive", size)).misses <= 1.05 * 3 * keys
 
 
+@pytest.mark.parametrize("spread", [0, 0.1])
+@pytest.mark.parametrize(("keys", "size"), [(20, 8), (100, 64), (300, 256), (1000, 256)])
+def test_it_beats_random_eviction_on_a_loop_of_like_costs(keys, size, spread):
+    ids = np.arange(30 * keys) % keys
+    costs = 1 + spread * np.random.default_rng(0).random(keys)
+    stream = Stream("", ids, costs[ids], np.ones(len(ids), int), [])
+    ours, random = (simulator.run(stream, Setup(p, size)).misses for p in ("adaptive", "evict-one"))
+    assert ours < 0.95 * random
+
+
 @pytest.mark.parametrize("name", catalog.REAL)
 def test_auto_creates_no_more_than_lru_at_1024(name):
     stream, lru = load(name)
