@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from primitive_cache.ir.descriptors import Descriptor
 from primitive_cache.ir.key import Place
 from primitive_cache.ir.tensors import Tensor
+from primitive_cache.ir.tiles import Family, Tile
 
 
 class Packing(Protocol):
@@ -33,7 +34,7 @@ class Packed(Protocol):
 
 
 class Packings:
-    """Several layouts that one plan wants. In place of the weights, it gets a tuple of them."""
+    """Several layouts that one plan wants. In place of the weights, it gets them by name."""
 
     __slots__ = ("__weakref__", "each", "name", "nbytes")
 
@@ -61,6 +62,16 @@ class Plan(Protocol):
         """Run on the call's arrays, in slot order. Return `out`, or else a new array."""
 
 
+class Tiling(Protocol):
+    """Makes the plans of a family's calls, from their free sizes alone."""
+
+    @property
+    def family(self) -> Family: ...
+
+    def plan(self, tiles: list[Tile], size: int, result: Tensor, supply: Supply) -> Plan:
+        """`size` is the number of the result's rows."""
+
+
 class _Sized(Protocol):
     @property
     def nbytes(self) -> int: ...
@@ -79,6 +90,9 @@ class Supply:
     def varies(self, family: Hashable, size: int) -> bool:
         """Whether a call of this size should run on parts that serve its whole family."""
         return False
+
+    def remember(self, tiling: Tiling) -> None:
+        """Note what served this call, so that one of another size can skip its rule."""
 
     def promoter(self) -> Callable[[], object]:
         """Return what such a plan calls, once its shape has earned an exact one."""

@@ -161,9 +161,7 @@ class Ledger:
 
     def admit(self, entry: Entry) -> bool:
         """Make room for a new entry and add it, unless it cannot fit."""
-        if not self.size or (self.max_bytes is not None and entry.nbytes > self.max_bytes):
-            return False
-        if entry._parts and not self._could_hold(entry, entry._parts):
+        if not self.size or not self._could_hold(entry, entry._parts):
             return False
         self.flush()
         if self.auto:
@@ -269,8 +267,10 @@ class Ledger:
             self.policy.on_resize(self.size)
 
     def _could_hold(self, entry: Entry, parts: Sequence[Part]) -> bool:
-        nbytes = self.max_bytes and entry.nbytes + sum([part.nbytes for part in parts])
-        return nbytes is None or nbytes <= (self.max_bytes or 0)
+        nbytes = entry.nbytes
+        for part in parts:
+            nbytes += part.nbytes
+        return self.max_bytes is None or nbytes <= self.max_bytes
 
     def _make_room_with(self, parts: Sequence[Part], count: int, nbytes: int) -> None:
         self.nbytes += self.parts.hold(parts)

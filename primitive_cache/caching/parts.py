@@ -37,8 +37,14 @@ class Parts:
         self.dropped: list[Part] = []
         #: These leave out the private ones.
         self.count = self.nbytes = self.hits = self.misses = 0
+        #: What the operators have learned about families. It is dropped with the parts.
+        self.notes: dict[Hashable, Any] = {}
         self._sizes: dict[Hashable, set[int]] = {}
         self._debt = 0.0
+
+    @property
+    def has_room(self) -> bool:
+        return self._debt < _MOST_DEBT
 
     def varies(self, family: Hashable, size: int) -> bool:
         """Note a miss, and say whether it should be served by parts."""
@@ -50,7 +56,7 @@ class Parts:
             first.add(size)
         if size in first:
             return False
-        has_room = self._debt < _MOST_DEBT
+        has_room = self.has_room
         self._debt = max(self._debt - (_PAID_SHARING if has_room else _PAID_WAITING), 0)
         return has_room
 
@@ -107,4 +113,4 @@ class Parts:
         self.by_key.clear()
         self.idle.clear()
         self.count = self.nbytes = 0
-        self._sizes, self._debt = {}, 0.0
+        self.notes, self._sizes, self._debt = {}, {}, 0.0

@@ -13,7 +13,7 @@ from numpy import may_share_memory, ndarray
 from primitive_cache.backends.onednn.binding.library import load
 from primitive_cache.caching.context import current
 from primitive_cache.caching.events import listeners
-from primitive_cache.dispatch import slow_path
+from primitive_cache.dispatch import resizing, slow_path
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.rules import OPERATORS
 from primitive_cache.dispatch.weights import Weights
@@ -38,9 +38,10 @@ def run(name: str, options: tuple[Any, ...], operands: Sequence[Array], out: Arr
                 try:
                     plan = store.find(key)
                 except TypeError:  # A list among the options cannot be hashed.
-                    plan = None
-                if plan is not None:
-                    return plan(operands, out)
+                    pass
+                else:
+                    if plan := plan or resizing.create(store, key):
+                        return plan(operands, out)
     return slow_path.run(name, options, operands, out)
 
 
@@ -61,7 +62,8 @@ def run_layer(w: Weights, input: Array, residual: Array = None, out: Array = Non
             None if residual is None else (residual.shape, residual.strides, residual.dtype),
         )
         target = None if out is None else (out.shape, out.strides, out.dtype)
-        plan = current().find((w.operator, w.options, load().team_size(), forms, target))
+        key, store = (w.operator, w.options, load().team_size(), forms, target), current()
+        plan = store.find(key) or resizing.create(store, key)
         if plan is not None:
             packing = plan.packing
             weight = (

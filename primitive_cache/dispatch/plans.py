@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,14 +105,14 @@ def create(key: Key, described: Described, supply: Supply) -> Plan:
         raise UnsupportedError(f"{key.operator} on {shapes}: {error}") from None
 
 
-def validate(key: Key, supply: Supply) -> Callable[[], Plan]:
-    """Raise for a bad call. For a good one, return the factory of its cache entry."""
-    described = describe(key)
-    if described.copied:
-        return lambda: _Copying(
-            create(key, described, supply), described.copied, backend_for(key.device)
-        )
-    return lambda: create(key, described, supply)
+def build(key: Key, described: Described, supply: Supply) -> Plan:
+    """Return the value of a cache entry, which takes the operands as the key has them."""
+    plan = create(key, described, supply)
+    return _Copying(plan, described.copied, backend_for(key.device)) if described.copied else plan
+
+
+def nbytes(plan: Plan) -> int:
+    return plan.nbytes
 
 
 class _Copying:

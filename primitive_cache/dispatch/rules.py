@@ -11,9 +11,6 @@ from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, dense_strides
 
 Rule = TypeVar("Rule", bound=Callable[..., Descriptor])
 
-#: A layer's operands are its input, weight, bias and residual.
-WEIGHT_SLOT, BIAS_SLOT = 1, 2
-
 
 class Operator(NamedTuple):
     rule: Callable[..., Descriptor]

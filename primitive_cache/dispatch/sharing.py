@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from time import perf_counter
 
-from primitive_cache.backends.protocol import Shared, Supply
+from primitive_cache.backends.protocol import Shared, Supply, Tiling
 from primitive_cache.caching.context import current
 from primitive_cache.caching.parts import Part
 from primitive_cache.caching.store import Store
@@ -24,6 +24,8 @@ class CacheSupply(Supply):
         self._key = key
         self._is_exact = is_exact or store.is_off
         self._used: dict[Hashable, Part] = {}
+        #: What made the plan, if it runs on tiles.
+        self.tiling: Tiling | None = None
         #: Those handed out so far.
         self.parts = self._used.values()
 
@@ -38,6 +40,9 @@ class CacheSupply(Supply):
     def varies(self, family: Hashable, size: int) -> bool:
         return not self._is_exact and self._kept.varies(family, size)
 
+    def remember(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+
     def promoter(self) -> Callable[[], object]:
         return functools.partial(_promote, self._key)
 
@@ -47,5 +52,5 @@ def _promote(key: Key) -> None:
     if key in store.slots:
         supply = CacheSupply(store, key, is_exact=True)
         with suppress(MemoryError, UnsupportedError):  # The parts go on serving it.
-            plan = plans.validate(key, supply)()
+            plan = plans.build(key, plans.describe(key), supply)
             store.promote(key, plan, plan.nbytes, perf_counter() - start, supply.parts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import attrgetter
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -13,15 +13,14 @@ from primitive_cache.backends import lookup
 from primitive_cache.backends.protocol import Backend, Plan
 from primitive_cache.caching.context import current
 from primitive_cache.caching.events import listeners
-from primitive_cache.dispatch import arrays, plans
+from primitive_cache.dispatch import arrays, plans, resizing
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.checks import plain
-from primitive_cache.dispatch.rules import OPERATORS, WEIGHT_SLOT, Operator
+from primitive_cache.dispatch.rules import OPERATORS, Operator
 from primitive_cache.dispatch.sharing import CacheSupply
 from primitive_cache.dispatch.weights import Weights
 from primitive_cache.ir.key import Key, Operand
-
-_NBYTES = attrgetter("nbytes")
+from primitive_cache.ir.tensors import WEIGHT_SLOT
 
 
 def run(
@@ -65,10 +64,13 @@ def _find_or_create(key: Key) -> Plan:
     except TypeError:
         plans.describe(key)  # This names the option that is of the wrong type.
         raise
-    if plan is None:
+    if plan is None and (plan := resizing.create(store, key)) is None:
         start, supply = perf_counter(), CacheSupply(store, key)
-        create = plans.validate(key, supply)  # Outside the cache, where a bad call is no miss.
-        plan = store.create(key, create, _NBYTES, None, perf_counter() - start, supply.parts)
+        described = plans.describe(key)  # Outside the cache, where a bad call is no miss.
+        create = partial(plans.build, key, described, supply)
+        plan = store.create(key, create, plans.nbytes, None, perf_counter() - start, supply.parts)
+        if supply.tiling and not described.copied:
+            resizing.learn(store, key, supply.tiling, described.result)
     return plan
 
 

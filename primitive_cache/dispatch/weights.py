@@ -10,14 +10,14 @@ from primitive_cache import accounting
 from primitive_cache.backends.protocol import Packed, Packing, Packings, Plan
 from primitive_cache.dispatch import arrays
 from primitive_cache.dispatch.arrays import Array
-from primitive_cache.dispatch.rules import BIAS_SLOT, WEIGHT_SLOT
 from primitive_cache.ir.key import CPU, ConvolutionOptions, Key, LinearOptions, Operand
+from primitive_cache.ir.tensors import BIAS_SLOT, WEIGHT_SLOT
 
 LayerOptions = ConvolutionOptions | LinearOptions
 
 
 class _Several(NamedTuple):
-    array: tuple[Array, ...]
+    array: dict[str, Array]
 
 
 class Weights:
@@ -55,7 +55,7 @@ class Weights:
         if packed := self.packed.get(packing.name):
             return packed
         if isinstance(packing, Packings):
-            packed = _Several(tuple(self.pack(one).array for one in packing.each))
+            packed = _Several({one.name: self.pack(one).array for one in packing.each})
         else:
             packed = packing.pack(self.weight)
         return self.packed.setdefault(packing.name, packed)

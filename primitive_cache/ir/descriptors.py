@@ -72,6 +72,8 @@ class Convolution(Descriptor):
     epilogue: Epilogue
     transposed: bool = False
     packed: bool = False
+    #: The window before it was tightened to these sizes, if the call may come with others.
+    asked: Window | None = None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ Dims = tuple[int, ...]
 
 #: Slots besides those of a call's inputs, counted from the end of a plan's list of addresses.
 CONSTANTS, SCRATCH, OUTPUT = -3, -2, -1
+#: A layer's operands are its input, weight, bias and residual.
+WEIGHT_SLOT, BIAS_SLOT = 1, 2
 
 
 def channels_last(ndim: int) -> Dims:

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from primitive_cache.ir.tensors import Dims, Tensor
 
+#: oneDNN generates code for each output of a row that reaches into the padding, up to 50 MiB for
+#: one convolution. With more such outputs than this, the padding is copied in.
+WIDEST_EDGE = 3
+
 
 class Window(NamedTuple):
     """How a kernel slides over the spatial axes. `before` and `after` are the padding."""

@@ -120,7 +120,7 @@ def _convolution(
     function = None if activation is None else read_activation(activation)
     epilogue = Epilogue(bias, residual and residual.insert(0, missing), function)
     transposed = f.output_padding is not None
-    return Convolution(dst, src, weight, window, f.groups, epilogue, transposed, packed)
+    return Convolution(dst, src, weight, window, f.groups, epilogue, transposed, packed, f.window)
 
 
 def _gradient(

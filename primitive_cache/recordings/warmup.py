@@ -97,7 +97,7 @@ def _build(store: Store, key: Key, room: float, is_exact: bool) -> list[Key]:
         if key in store.slots:
             return []
         start, supply = perf_counter(), CacheSupply(store, key, is_exact)
-        plan = plans.validate(key, supply)()
+        plan = plans.build(key, plans.describe(key), supply)
         cost = perf_counter() - start
     if plan.nbytes + sum(part.nbytes for part in supply.parts if part.is_new) > room:
         return []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import AbstractContextManager, nullcontext, suppress
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.program import Program
-from primitive_cache.backends.onednn.tiled import Tiled
+from primitive_cache.backends.onednn.tiled import Tiling
 from primitive_cache.backends.protocol import Plan, Supply
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import tiles
@@ -52,10 +53,14 @@ class OneDnn:
     def create(self, descriptor: Descriptor, result: Tensor, supply: Supply) -> Plan:
         if isinstance(descriptor, Attention):
             return BlockedAttention(descriptor, result, supply)
-        cut = tiles.cut(descriptor)
-        if cut and supply.varies(cut.family, cut.size):
-            with suppress(UnsupportedError):
-                return Tiled(descriptor, result, cut, supply, _compile)
+        if family := tiles.family_of(descriptor):
+            sizes, cut = family.cut(given := family.sizes(descriptor))
+            if cut and supply.varies(family.name, prod(given)):
+                with suppress(UnsupportedError):
+                    tiling = Tiling(family, descriptor, _compile)
+                    plan = tiling.plan(cut, prod(sizes), result, supply)
+                    supply.remember(tiling)
+                    return plan
         return _compile(descriptor, result)
 
     def is_addressable(self, array: Any) -> bool:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from primitive_cache.backends.onednn.plan import Allocating, OneDnnPlan, address, aligned_bytes
 from primitive_cache.backends.onednn.program import WeightLayout
 from primitive_cache.backends.protocol import Packings, Supply
 from primitive_cache.ir.descriptors import Convolution, Descriptor
-from primitive_cache.ir.tensors import OUTPUT, Tensor
-from primitive_cache.ir.tiles import Cut
+from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Dims, Tensor
+from primitive_cache.ir.tiles import Family, Tile
 
 _PLAN_BYTES, _TILE_BYTES = 2048, 400
 # Estimates, in microseconds, which decide when a shape has lost what its own plan would cost.
@@ -24,98 +24,109 @@ _FEWEST_CALLS, _MOST_CALLS = 8, 32
 Compile = Callable[[Descriptor, Tensor], OneDnnPlan]
 
 
-class _Run(NamedTuple):
-    part: OneDnnPlan
-    #: The bytes by which it shifts each slot that moves.
-    shifts: list[tuple[int, int]]
-    #: Which of the packed weights it takes.
-    layout: int
+class Tiling:
+    """What the plans of a family have in common. It holds no primitive."""
 
+    def __init__(self, family: Family, d: Descriptor, compile: Compile) -> None:
+        self.family = family
+        self._compile = compile
+        #: The slots that move, with the bytes of a row.
+        self.reads = [(row.slot, row.nbytes) for row in family.reads]
+        self.writes = [(row.slot, row.nbytes) for row in family.writes]
+        #: Whether the weights come unpacked, as a function's do, and are packed at each call.
+        self.packs = isinstance(d, Convolution) and not d.packed
+        self._packings: dict[tuple[str, ...], Packings] = {}
 
-def _compile_tile(compile: Compile, cut: Cut, form: tuple[int, ...]) -> OneDnnPlan:
-    tile = cut.describe(form)
-    return compile(tile, tile.dst)
+    def plan(self, tiles: list[Tile], size: int, result: Tensor, supply: Supply) -> Tiled:
+        runs, name, layouts = [], self.family.name, {}
+        for form, read, written in tiles:
+            part = supply.part((name, form), partial(self._compile_tile, form))
+            runs.append((part, read, written))
+            if part.packing:
+                layouts[part.packing.name] = cast(WeightLayout, part.packing)
+        packings = None
+        if layouts and not (packings := self._packings.get(names := tuple(layouts))):
+            packings = self._packings[names] = Packings([*layouts.values()])
+        packers = []
+        if self.packs:
+            packers = [supply.part((w.weight, name), w.reorder) for name, w in layouts.items()]
+        return Tiled(self, runs, packings, packers, size, result, supply.promoter())
 
-
-def _patience(cut: Cut) -> int:
-    """Return after how many calls the time lost to tiles equals that of a creation."""
-    extra = sum([tile.form[0] for tile in cut.tiles]) - cut.size
-    if cut.products:
-        extra += _ROWS_PER_PASS * (len(cut.tiles) - 1)
-        creation, row = _CREATION_WITH_WEIGHTS, cut.products / _PRODUCTS_PER_MICROSECOND
-    else:
-        creation, row = _CREATION, 2 * cut.writes[0].nbytes / _BYTES_PER_MICROSECOND
-    calls = int(creation / (_RUN * len(cut.tiles) + extra * row))
-    return min(max(calls, _FEWEST_CALLS), _MOST_CALLS)
+    def _compile_tile(self, form: Dims) -> OneDnnPlan:
+        tile = self.family.describe(form)
+        return self._compile(tile, tile.dst)
 
 
 class Tiled(Allocating):
-    """Its tiles may want the weights in different layouts. A function's are packed at each call."""
+    """The plan of one size. Its tiles may want the weights in different layouts."""
 
     def __init__(
-        self, d: Descriptor, result: Tensor, cut: Cut, supply: Supply, compile: Compile
+        self,
+        tiling: Tiling,
+        runs: list[tuple[OneDnnPlan, int, int]],
+        packings: Packings | None,
+        packers: list[OneDnnPlan],
+        size: int,
+        result: Tensor,
+        promote: Callable[[], object],
     ) -> None:
-        parts = {
-            form: supply.part((cut.family, form), partial(_compile_tile, compile, cut, form))
-            for form in dict.fromkeys([tile.form for tile in cut.tiles])
-        }
-        named = {p.packing.name: cast(WeightLayout, p.packing) for p in parts.values() if p.packing}
-        names = sorted(named)
-        layouts = [named[name] for name in names]
-        self._weight_slot = layouts[0].weight.slot if layouts else None
-        self.packing: Packings | None = None
-        self._packers: list[tuple[OneDnnPlan, int]] = []
-        if isinstance(d, Convolution) and not d.packed:
-            self._packers = [
-                (supply.part((w.weight, w.name), w.reorder), w.nbytes) for w in layouts
-            ]
-        elif layouts:
-            self.packing = Packings(layouts)
-        reads, writes = ([(t.slot, t.nbytes) for t in rows] for rows in (cut.reads, cut.writes))
-        self._runs = [
-            _Run(
-                part := parts[form],
-                [(s, n * read) for s, n in reads] + [(s, n * written) for s, n in writes],
-                names.index(part.packing.name) if part.packing else 0,
-            )
-            for form, read, written in cut.tiles
-        ]
-        super().__init__(result, _PLAN_BYTES + _TILE_BYTES * len(cut.tiles))
-        self._is_checked = self._runs[0].part.check is not None
-        self._patience, self._promote = _patience(cut), supply.promoter()
+        super().__init__(result, _PLAN_BYTES + _TILE_BYTES * len(runs))
+        self.packing = None if packers else packings
+        self._tiling = tiling
+        self._runs = runs
+        self._packings = packings
+        self._packers = packers
+        self._size = size
+        self._promote: Callable[[], object] | None = promote
+        self._calls = 0
 
     @property
     def implementation(self) -> str:
-        return " ".join(dict.fromkeys(f"tile:{run.part.implementation}" for run in self._runs))
+        return " ".join(dict.fromkeys(f"tile:{part.implementation}" for part, *_ in self._runs))
 
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         if out is None:
             out = self._allocate()
-        if self._is_checked:
-            self._run_on_views([*arrays, out])
-        else:
+        if self._runs[0][0].check is None:
             self._run([*arrays, out])
-        self._patience -= 1
-        if self._patience <= 0:
-            self._patience = 1 << 62
-            self._promote()
+        else:
+            self._run_on_views([*arrays, out])
+        self._calls += 1
+        if self._calls >= _FEWEST_CALLS and (promote := self._promote) and self._has_earned():
+            self._promote = None
+            promote()
         return out
 
+    def _has_earned(self) -> bool:
+        """Whether the time lost to tiles has reached that of a creation."""
+        family, count = self._tiling.family, len(self._runs)
+        row = next(row for row in family.writes if row.slot == OUTPUT)
+        extra = sum([part.dst.size for part, *_ in self._runs]) // row.size - self._size
+        if family.products:
+            extra += _ROWS_PER_PASS * (count - 1)
+            creation, cost = _CREATION_WITH_WEIGHTS, family.products / _PRODUCTS_PER_MICROSECOND
+        else:
+            creation, cost = _CREATION, 2 * row.nbytes / _BYTES_PER_MICROSECOND
+        return self._calls >= min(creation / (_RUN * count + extra * cost), _MOST_CALLS)
+
     def _run(self, arrays: list[Any]) -> None:
-        packed: Sequence[Any] = ()
-        if (weight := self._weight_slot) is not None:
-            given, arrays[weight] = arrays[weight], None
-            packed = given if self.packing else [aligned_bytes(n) for _, n in self._packers]
-            for (packer, _), memory in zip(self._packers, packed, strict=False):
-                packer.run([address(given)], address(memory))
+        tiling, packings, packed = self._tiling, self._packings, {}
+        if packings:
+            packed, arrays[WEIGHT_SLOT] = arrays[WEIGHT_SLOT], None
+            if self._packers:
+                given, packed = packed, {w.name: aligned_bytes(w.nbytes) for w in packings.each}
+                for packer, memory in zip(self._packers, packed.values(), strict=True):
+                    packer.run([address(given)], address(memory))
         addresses = [0 if array is None else address(array) for array in arrays]
         calls = []
-        for part, shifts, layout in self._runs:
+        for part, read, written in self._runs:
             shifted = addresses.copy()
-            if weight is not None:
-                shifted[weight] = address(packed[layout])
-            for slot, shift in shifts:
-                shifted[slot] += shift
+            if part.packing:
+                shifted[WEIGHT_SLOT] = address(packed[part.packing.name])
+            for slot, nbytes in tiling.reads:
+                shifted[slot] += read * nbytes
+            for slot, nbytes in tiling.writes:
+                shifted[slot] += written * nbytes
             calls.append((part, shifted, shifted.pop()))
         if len(calls) == 2 and addresses.count(addresses[OUTPUT]) > 1:
             # In place, the rows that both tiles have must be read before either writes them.
@@ -129,9 +140,8 @@ class Tiled(Allocating):
 
     def _run_on_views(self, arrays: list[Any]) -> None:
         """A check needs arrays. All that move are dense matrices of the result's shape."""
-        for part, shifts, _ in self._runs:
-            views = arrays.copy()
-            for slot, shift in shifts:
-                flat = arrays[slot].ravel("K")[shift // self._dtype.itemsize :]
-                views[slot] = flat[: part.dst.size].reshape(part.dst.shape)
+        for part, start, _ in self._runs:
+            views, (rows, columns) = arrays.copy(), part.dst.shape
+            for slot, _ in self._tiling.writes:
+                views[slot] = arrays[slot].ravel("K").reshape(-1, columns)[start : start + rows]
             part(views, views.pop())

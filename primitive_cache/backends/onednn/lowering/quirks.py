@@ -8,11 +8,10 @@ from primitive_cache.backends.assembly import Assembly
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.tensors import Tensor, channels_last
-from primitive_cache.ir.windows import Window
+from primitive_cache.ir.windows import WIDEST_EDGE, Window
 
 _WIDEST_UNROLLED = 256
 _WIDEST_STRIDE = 64
-_WIDEST_EDGE = 3
 _MOST_EDGE_TAPS = 2048
 
 Chooser = Callable[[], PrimitiveDesc]
@@ -75,15 +74,11 @@ def for_pooling(desc: PrimitiveDesc, window: Window) -> PrimitiveDesc:
 
 
 def has_wide_edge(window: Window) -> bool:
-    """Whether many outputs of a row reach into the padding.
-
-    oneDNN generates code for each of those: up to 50 MiB for one convolution.
-    """
-    return max(window.before[-1], window.after[-1]) > _WIDEST_EDGE * window.stride[-1]
+    return max(window.before[-1], window.after[-1]) > WIDEST_EDGE * window.stride[-1]
 
 
 def has_costly_edge(window: Window) -> bool:
-    """The same for pooling, whose code is shorter, and which takes no longer than a copy."""
+    """That for pooling, whose code is shorter, and which takes no longer than a copy."""
     outputs = max(window.before[-1], window.after[-1]) // window.stride[-1]
     return has_wide_edge(window) and outputs * window.kernel[-1] > _MOST_EDGE_TAPS
 
