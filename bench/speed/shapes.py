@@ -86,7 +86,13 @@ def streams() -> None:
 
 @torch.inference_mode()
 def attention(sizes: Sizes) -> None:
-    prompts, rows = sizes["context_tokens"][:24], []
+    prompts, rows, x = sizes["context_tokens"][:24], [], _random(1, 2, 64, 64)
+    functions = pc.scaled_dot_product_attention, functional.scaled_dot_product_attention
+    ours, theirs = (
+        seconds(_timed(partial(function, given, given), [given]))
+        for function, given in zip(functions, (x, torch.from_numpy(x)), strict=True)
+    )
+    print(f"The first attention of a process takes {ours}, and PyTorch's {theirs}.\n")
     for name, heads, shared, width, lengths, is_decoding in (
         ("prompts, 12 heads of 64", 12, 12, 64, prompts, False),
         ("prompts, 16 heads of 128 on 4", 16, 4, 128, prompts[:12], False),
@@ -97,7 +103,6 @@ def attention(sizes: Sizes) -> None:
         options: Any = {"is_causal": name.startswith("prompts"), "enable_gqa": heads != shared}
         q, k = (_random(1, max(lengths), n, width).swapaxes(1, 2) for n in (heads, shared))
         v, totals = k.copy(order="K"), np.zeros(2)
-        functions = pc.scaled_dot_product_attention, functional.scaled_dot_product_attention
         with pc.use(pc.PrimitiveCache()):
             for n in lengths:
                 arrays = q[:, :, : 1 if is_decoding else n], k[:, :, :n], v[:, :, :n]

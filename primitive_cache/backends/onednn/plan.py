@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import Structure, byref, c_int, c_size_t, c_void_p
 from typing import Any, NamedTuple, Protocol
 
@@ -62,6 +62,10 @@ class Step(NamedTuple):
     sweep: Sweep | None = None
 
 
+#: Python code between two steps. It gets the scratch memory, and what `run` got as `out`.
+Interlude = Callable[[NDArray[np.uint8], Any], None]
+
+
 class Check(Protocol):
     """Finds the rare results that oneDNN gets wrong, and mends them."""
 
@@ -86,12 +90,15 @@ class _Frame:
 
     __slots__ = ("addresses", "bindings", "calls")
 
-    def __init__(self, lib: Library, steps: Sequence[Step]) -> None:
+    def __init__(self, lib: Library, steps: Sequence[Step | Interlude]) -> None:
         #: What each slot's memory objects point to.
         self.addresses: Sequence[int] | None = None
         self.bindings: list[tuple[c_void_p, int, int, Handle]] = []
         self.calls: list[tuple[Any, int, Any, Any]] = []
         for step in steps:
+            if not isinstance(step, Step):
+                self.calls.append((None, 0, None, step))
+                continue
             first = len(self.bindings)
             arguments = (_Argument * len(step.arguments))()
             for argument, (number, buffer) in zip(arguments, step.arguments.items(), strict=True):
@@ -151,7 +158,7 @@ class OneDnnPlan(Allocating):
     def __init__(
         self,
         lib: Library,
-        steps: Sequence[Step],
+        steps: Sequence[Step | Interlude],
         *,
         dst: Tensor,
         scratch_bytes: int,
@@ -217,6 +224,9 @@ class OneDnnPlan(Allocating):
             if sweep is None:
                 if status := execute(primitive, stream, count, arguments):
                     check(status, "primitive_execute")
+                continue
+            if primitive is None:
+                sweep(space.block, out)
                 continue
             moving, rows = sweep
             for row in rows:

@@ -69,7 +69,7 @@ class Program(Assembly):
             desc = PrimitiveDesc(self.lib, "reorder", self.layout(src), self.layout(dst))
             self._reorders[form] = desc, self._compile(desc)
         arguments: dict[int, Buffer] = {Arg.SRC: self.buffer(src), Arg.DST: self.buffer(dst)}
-        self.add_compiled(*self._reorders[form], arguments, sweep)
+        self._add_compiled(*self._reorders[form], arguments, sweep)
 
     def add(
         self,
@@ -104,7 +104,7 @@ class Program(Assembly):
         self, desc: PrimitiveDesc, arguments: dict[int, Buffer], sweep: Sweep | None = None
     ) -> None:
         """Add a primitive whose arguments have the layouts that it wants."""
-        self.add_compiled(desc, self._compile(desc), arguments, sweep)
+        self._add_compiled(desc, self._compile(desc), arguments, sweep)
 
     def reorder(self, src: Buffer, dst: Buffer) -> None:
         desc = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
@@ -146,7 +146,7 @@ class Program(Assembly):
         self._nbytes += nbytes
         return primitive
 
-    def add_compiled(
+    def _add_compiled(
         self,
         desc: PrimitiveDesc,
         primitive: Handle,
