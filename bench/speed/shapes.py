@@ -87,7 +87,7 @@ def streams() -> None:
 @torch.inference_mode()
 def attention(sizes: Sizes) -> None:
     prompts, rows, x = sizes["context_tokens"][:24], [], _random(1, 2, 64, 64)
-    functions = pc.scaled_dot_product_attention, functional.scaled_dot_product_attention
+    functions: Any = pc.scaled_dot_product_attention, functional.scaled_dot_product_attention
     ours, theirs = (
         seconds(_timed(partial(function, given, given), [given]))
         for function, given in zip(functions, (x, torch.from_numpy(x)), strict=True)

@@ -69,7 +69,7 @@ def run_layer(w: Weights, input: Array, residual: Array = None, out: Array = Non
             weight = (
                 w.weight
                 if packing is None
-                else (w.packed.get(packing.name) or w.pack(packing)).array
+                else (w.packed.get(packing.name) or w.for_call(packing)).array
             )
             return plan((input, weight, w.bias, residual), out)
     return slow_path.run(w.operator, w.options, (input, w.weight, w.bias, residual), out, w)

@@ -50,7 +50,7 @@ def run(
             key, direct = key._replace(out=None), None
         plan = _find_or_create(key)
         if weights and plan.packing is not None:
-            inputs[WEIGHT_SLOT] = weights.pack(plan.packing).array
+            inputs[WEIGHT_SLOT] = weights.for_call(plan.packing).array
         result = _observed(key, plan, inputs, direct) if listeners else plan(inputs, direct)
         if direct is not target:
             backend.xp.copyto(target, result)

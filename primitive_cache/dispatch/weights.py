@@ -35,6 +35,7 @@ class Weights:
         self.bias_form = Operand.of(bias)
         self.on_cpu = arrays.device_of(weight) == CPU
         self.packed: dict[str, Packed] = {}
+        self._dropped: set[str] = set()
         nbytes = sum(array.nbytes for array in (weight, bias) if array is not None and owned)
         self._charge = accounting.Charge(arrays.backend_of(weight).weights_kind, nbytes)
         self._identity = self.operator, options, self.weight_form, self.bias_form
@@ -50,6 +51,20 @@ class Weights:
         if isinstance(self.options, ConvolutionOptions):
             other.options = self.options._replace(row_major=True)
         return other
+
+    def for_call(self, packing: Packing | Packings) -> Packed:
+        """Return the weights that a plan wants.
+
+        A filter's first sizes may get a kernel of their own. So the first copy goes when a second
+        layout is wanted, and is made again only if both are in use.
+        """
+        if packed := self.packed.get(packing.name):
+            return packed
+        wanted = {one.name for one in getattr(packing, "each", (packing,))}
+        if len(held := self.packed.copy().keys()) == 1 and not self._dropped and not held & wanted:
+            self._dropped.update(held)
+            self.packed.clear()
+        return self.pack(packing)
 
     def pack(self, packing: Packing | Packings) -> Packed:
         if packed := self.packed.get(packing.name):

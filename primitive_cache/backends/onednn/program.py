@@ -40,7 +40,7 @@ class Program(Assembly):
         self.lib = lib
         self._steps: list[tuple[Step, MemoryDesc]] = []
         self._descs: list[PrimitiveDesc] = []
-        self._nbytes = 0
+        self.nbytes = 0
         self._layouts: dict[object, MemoryDesc] = {}
         self._reorders: dict[object, tuple[PrimitiveDesc, Handle]] = {}
         self._packing: WeightLayout | None = None
@@ -131,7 +131,7 @@ class Program(Assembly):
             constants=bytes(self.constants),
             packing=self._packing,
             implementation=" ".join(f"{c.kind},{c.implementation}" for c in self._descs),
-            nbytes=self._nbytes + footprint.of_plan(len(self._steps), sweeps) + len(self.constants),
+            nbytes=self.nbytes + footprint.of_plan(len(self._steps), sweeps) + len(self.constants),
             check=self.check,
         )
 
@@ -143,7 +143,7 @@ class Program(Assembly):
     def _compile(self, desc: PrimitiveDesc) -> Handle:
         self._descs.append(desc)
         primitive, nbytes = footprint.create(desc)
-        self._nbytes += nbytes
+        self.nbytes += nbytes
         return primitive
 
     def _add_compiled(

@@ -14,7 +14,7 @@ from primitive_cache.backends.onednn.binding.primitive_desc import (
     PrimitiveDesc,
     post_op_operand,
 )
-from primitive_cache.backends.onednn.lowering import quirks
+from primitive_cache.backends.onednn.lowering import leaks, quirks
 from primitive_cache.backends.onednn.lowering.pointwise import apply, combine, eltwise, post_ops
 from primitive_cache.backends.onednn.lowering.quirks import Chooser, best
 from primitive_cache.backends.onednn.program import Program
@@ -50,11 +50,15 @@ def convolution(p: Program, d: Convolution) -> None:
     if d.transposed:
         _transposed(p, d)
         return
+    may_leak, before = leaks.is_allowed(p.lib, d), p.nbytes
+    desc = _plain(p, d, may_leak)
+    if desc.implementation.startswith(leaks.leaking_names(p.lib)):
+        leaks.spend(p.lib, d, p.nbytes - before)
+
+
+def _plain(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc:
     if d.src.ndim == 3 and d.groups == d.src.shape[1] == d.dst.shape[1]:
         d = _as_one_row(d)
-    if quirks.has_wide_edge(d.window):
-        src, window = quirks.without_edge(p, d.src, d.window)
-        d = replace(d, src=src, window=window)
     bias, residual, activation = d.epilogue
     order = channels_last(d.src.ndim)
     d = replace(
@@ -63,17 +67,23 @@ def convolution(p: Program, d: Convolution) -> None:
             bias and p.source(bias), residual and p.source(residual, order), activation
         ),
     )
-    desc = _direct(p, d)
+    desc = None
+    if quirks.has_wide_edge(d.window):
+        if quirks.is_sparse(d.window):
+            desc = _direct(p, d, may_leak)
+        if desc is None or not desc.implementation.startswith(("brgconv", "brg_conv")):
+            src, window = quirks.without_edge(p, d.src, d.window)
+            d, desc = replace(d, src=src, window=window), None
+    desc = desc or _direct(p, d, may_leak)
     if desc is None and any(d.window.before):  # AVX2's kernel refuses some paddings.
         sizes, none = padded(d.window, d.src.shape[2:]), (0,) * len(d.window.before)
         src = d.src.like(d.src.shape[:2] + sizes, order)
-        if desc := _direct(
-            p, replace(d, src=src, window=d.window._replace(before=none, after=none))
-        ):
+        window = d.window._replace(before=none, after=none)
+        if desc := _direct(p, replace(d, src=src, window=window), may_leak):
             d = replace(d, src=_with_padding(p, d.src, src, d.window))
     if desc is not None:
         _add(p, desc, d)
-        return
+        return desc
     # A GEMM is left. An activation as its post-op can take thrice its own time, and with a residual
     # it gives way to reference code.
     rest = d.epilogue._replace(bias=None)
@@ -82,8 +92,10 @@ def convolution(p: Program, d: Convolution) -> None:
     last, free, plain = _layouts(p, d.src.ndim)
     is_narrow = d.dst.shape[1] // d.groups < _FEWEST_OUTPUTS
     layouts = (plain, free, last) if is_narrow else (last, free, plain)
-    _add(p, best(partial(_forward, p, bare, layout, layout is free) for layout in layouts), bare)
+    desc = best(partial(_forward, p, bare, layout, layout is free) for layout in layouts)
+    _add(p, desc, bare)
     _finish(p, dst, rest)
+    return desc
 
 
 def _as_one_row(d: Convolution) -> Convolution:
@@ -106,7 +118,9 @@ def _with_padding(p: Program, src: Tensor, like: Tensor, window: Window) -> Tens
     return whole
 
 
-def _forward(p: Program, d: Convolution, layout: Layout, is_blocked: bool) -> PrimitiveDesc:
+def _forward(
+    p: Program, d: Convolution, layout: Layout, is_blocked: bool, may_leak: bool = False
+) -> PrimitiveDesc:
     weight = p.any_layout(_grouped(d.weight, d.groups))
     desc = PrimitiveDesc(
         p.lib,
@@ -117,10 +131,10 @@ def _forward(p: Program, d: Convolution, layout: Layout, is_blocked: bool) -> Pr
         *geometry(d.window),
         post_ops=post_ops(p, d.epilogue, d.epilogue.residual),
     )
-    return quirks.for_convolution(desc, d.weight, d.window, is_blocked)
+    return quirks.for_convolution(desc, d.weight, d.window, is_blocked, may_leak)
 
 
-def _direct(p: Program, d: Convolution) -> PrimitiveDesc | None:
+def _direct(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc | None:
     """Return a kernel that is known to be fast, if any layout has one."""
     last, free, plain = _layouts(p, d.src.ndim)
     if d.epilogue.residual is not None:
@@ -133,7 +147,7 @@ def _direct(p: Program, d: Convolution) -> PrimitiveDesc | None:
         layouts = [free, last]
     for layout in layouts:
         with suppress(UnsupportedError):
-            desc = _forward(p, d, layout, layout is free)
+            desc = _forward(p, d, layout, layout is free, may_leak)
             if not desc.is_reference and (layout is plain or "gemm:" not in desc.implementation):
                 return desc
     return None

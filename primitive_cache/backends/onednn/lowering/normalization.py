@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +23,15 @@ from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
 # Up to here oneDNN's own sums along a row are accurate, in vectors of 16. Its layer normalization
 # also generates code in proportion to the row's length.
 _LONGEST_ROW = 16384
+_SQUARE = Alg.eltwise_square, 0.0, 0.0
 
 
 def _vector(p: Program, tensor: Tensor | None) -> Tensor | None:
     return tensor and p.source(tensor, dtype="float32").like((tensor.size,))
 
 
-def _affine_flags(d: LayerNorm | BatchNorm) -> int:
-    return (Norm.use_scale if d.weight else 0) | (Norm.use_shift if d.bias else 0)
+def _affine_flags(weight: Tensor | None, bias: Tensor | None) -> int:
+    return (Norm.use_scale if weight else 0) | (Norm.use_shift if bias else 0)
 
 
 def softmax(p: Program, d: Softmax) -> None:
@@ -65,19 +67,45 @@ def layer_norm(p: Program, d: LayerNorm) -> None:
         _long_layer_norm(p, d, *p.rows(d.src, d.dst, axes, "float32"))
         return
     src, dst = p.rows(d.src, d.dst, axes)
-    inputs = {Arg.SRC: src, Arg.SCALE: _vector(p, d.weight), Arg.SHIFT: _vector(p, d.bias)}
-    outputs: dict[int, Tensor] = {Arg.DST: dst}
-    kind = Prop.forward_inference
+    vectors = {Arg.SCALE: _vector(p, d.weight), Arg.SHIFT: _vector(p, d.bias)}
     if src.dtype == "float32":  # Sums of shorter numbers are exact.
-        kind = Prop.forward_training  # This gives out the statistics.
-        statistics = p.temporary(src.like((2, src.shape[0])))
+        statistics = _normalize(p, src, dst, d.eps, vectors)
+        means = statistics.like(d.src.shape[: -d.axes] + (1,) * d.axes, d.dst.order)
+        _check_flat_rows(p, d, statistics, means, _roundings(src))
+    else:
+        _normalize(p, src, dst, d.eps, vectors, Prop.forward_inference)
+
+
+def _normalize(
+    p: Program,
+    src: Tensor,
+    dst: Tensor,
+    eps: float,
+    vectors: dict[Any, Tensor | None],
+    kind: Prop = Prop.forward_training,
+) -> Tensor:
+    """Add a layer normalization of matrices. In training, it gives out means and variances."""
+    outputs: dict[int, Tensor] = {Arg.DST: dst}
+    statistics = p.temporary(src.like((2, src.shape[0])))
+    if kind == Prop.forward_training:
         for row, number in enumerate((Arg.MEAN, Arg.VARIANCE)):
             outputs[number] = statistics.narrow(0, row, 1).like(src.shape[:1])
-        means = statistics.like(d.src.shape[: -d.axes] + (1,) * d.axes, d.dst.order)
-        centering = functools.partial(_by_rows, p.lib, Alg.binary_sub, d.src, means)
-        p.check = FlatRows(d.src, d.eps, 2 + src.shape[1] / 32, statistics, centering)
-    args = p.layout(src), p.layout(dst), None, d.eps, _affine_flags(d)
-    p.add(PrimitiveDesc(p.lib, "layer_normalization_forward", kind, *args), inputs, outputs)
+    flags = _affine_flags(vectors.get(Arg.SCALE), vectors.get(Arg.SHIFT))
+    args = kind, p.layout(src), p.layout(dst), None, eps, flags
+    desc = PrimitiveDesc(p.lib, "layer_normalization_forward", *args)
+    p.add(desc, {Arg.SRC: src, **vectors}, outputs)
+    return statistics
+
+
+def _roundings(rows: Tensor) -> float:
+    return 2 + rows.shape[1] / 32
+
+
+def _check_flat_rows(
+    p: Program, d: LayerNorm | GroupNorm, statistics: Tensor, means: Tensor, roundings: float
+) -> None:
+    centering = functools.partial(_by_rows, p.lib, Alg.binary_sub, d.src, means)
+    p.check = FlatRows(d.src, d.eps, roundings, statistics, centering)
 
 
 def _by_rows(lib: Library, algorithm: Alg, rows: Tensor, column: Tensor) -> OneDnnPlan:
@@ -91,10 +119,10 @@ def _by_rows(lib: Library, algorithm: Alg, rows: Tensor, column: Tensor) -> OneD
 
 def _long_layer_norm(p: Program, d: LayerNorm, src: Tensor, dst: Tensor) -> None:
     column, squares = p.temporary(dst.narrow(1, 0, 1)), p.temporary(dst)
-    for rows in (src, dst):  # The second round takes away the first mean's rounding error.
+    for rows in (src, dst, dst):  # Each round takes away the rounding error of the last mean.
         add_up(p, rows, column, is_mean=True)
         combine(p, Alg.binary_sub, rows, column, dst)
-    apply(p, (Alg.eltwise_square, 0.0, 0.0), dst, squares)
+    apply(p, _SQUARE, dst, squares)
     add_up(p, squares, column, is_mean=True)
     _divide(p, dst, dst, column, d.eps, _vector(p, d.weight))
     if bias := _vector(p, d.bias):
@@ -113,16 +141,21 @@ def _divide(
 
 
 def rms_norm(p: Program, d: RmsNorm) -> None:
-    """oneDNN 3.2 lacks this. It is a layer normalization that is told that every mean is 0."""
-    axes = range(d.src.ndim - d.axes, d.src.ndim)
-    is_long = prod(d.src.shape[-d.axes :]) > _LONGEST_ROW
-    src, dst = p.rows(d.src, d.dst, axes, "float32")
-    column, weight = p.temporary(dst.narrow(1, 0, 1)), _vector(p, d.weight)
-    apply(p, (Alg.eltwise_square, 0.0, 0.0), src, dst)
-    add_up(p, dst, column, is_mean=True)
-    if is_long:
+    """oneDNN 3.2 lacks this. It is a layer normalization that is told that every mean is 0.
+
+    A first one gives the mean square, faster than a reduction does.
+    """
+    src, dst = p.rows(d.src, d.dst, range(d.src.ndim - d.axes, d.src.ndim), "float32")
+    weight = _vector(p, d.weight)
+    if src.shape[1] > _LONGEST_ROW:
+        apply(p, _SQUARE, src, dst)
+        add_up(p, dst, column := p.temporary(dst.narrow(1, 0, 1)), is_mean=True)
         _divide(p, src, dst, column, d.eps, weight)
         return
+    statistics = _normalize(p, src, dst, 1.0, {})
+    column, variances = (statistics.narrow(0, row, 1) for row in (0, 1))
+    apply(p, _SQUARE, column, column)
+    combine(p, Alg.binary_add, column, variances, column)
     flags = Norm.use_global_stats | (Norm.use_scale if weight else 0)
     args = Prop.forward_inference, p.layout(src), p.layout(dst), None, d.eps, flags
     zeros = p.constant(np.zeros(src.shape[0]), "float32")
@@ -136,7 +169,7 @@ def rms_norm(p: Program, d: RmsNorm) -> None:
 
 
 def group_norm(p: Program, d: GroupNorm) -> None:
-    """oneDNN 3.2 lacks this. The statistics become a factor and an addend for each channel."""
+    """oneDNN 3.2 lacks this."""
     count, groups, size = d.src.shape[:3]
     ndim, positions = d.src.ndim, prod(d.src.shape[3:])
     is_plain = d.dst.is_dense()
@@ -145,6 +178,30 @@ def group_norm(p: Program, d: GroupNorm) -> None:
         t.like((count, groups, size, positions), None if is_plain else (0, 3, 1, 2))
         for t in (p.source(d.src, order, "float32"), p.target(d.dst, order, "float32"))
     )
+    weight, bias = (
+        t and t.like((groups, size, 1)) for t in (_vector(p, d.weight), _vector(p, d.bias))
+    )
+    if is_plain and size * positions <= _LONGEST_ROW:
+        rows = [t.like((count * groups, size * positions)) for t in (src, dst)]
+        statistics, roundings = _normalize(p, rows[0], rows[1], d.eps, {}), _roundings(rows[0])
+        src = dst
+    else:
+        statistics, weight, bias = _group_factors(p, src, dst, d.eps, weight, bias)
+        roundings = 4 + (min(size, MOST_TERMS) + min(positions, MOST_TERMS)) / 2
+    if weight:
+        combine(p, Alg.binary_mul, src, weight, dst)
+    if bias:
+        combine(p, Alg.binary_add, dst, bias, dst)
+    if d.src.dtype == "float32":
+        means = statistics.like((count, groups, *[1] * (ndim - 2)))
+        _check_flat_rows(p, d, statistics, means, roundings)
+
+
+def _group_factors(
+    p: Program, src: Tensor, spare: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the groups' statistics, and a factor and an addend for each channel of each sample."""
+    count, groups = src.shape[:2]
     statistics = p.temporary(src.like((2, count * groups)))
     means, variances = (statistics.narrow(0, row, 1).like((count, groups, 1, 1)) for row in (0, 1))
     addend, factor = (p.temporary(src.narrow(3, 0, 1)) for _ in range(2))
@@ -155,25 +212,16 @@ def group_norm(p: Program, d: GroupNorm) -> None:
         p.copy(of_groups.broadcast(of_channels.shape), of_channels)
 
     average(src, means, addend)
-    combine(p, Alg.binary_sub, src, addend, dst, [(Alg.eltwise_square, 0.0, 0.0)])
-    average(dst, variances, factor)
-    weight, bias = (
-        t and t.like((groups, size, 1)) for t in (_vector(p, d.weight), _vector(p, d.bias))
-    )
+    combine(p, Alg.binary_sub, src, addend, spare, [_SQUARE])
+    average(spare, variances, factor)
     inverse_root = [(Alg.eltwise_sqrt, 0.0, 0.0), (Alg.eltwise_pow, 1.0, -1.0)]
-    combine(p, Alg.binary_add, factor, p.constant(d.eps, "float32"), factor, inverse_root)
+    combine(p, Alg.binary_add, factor, p.constant(eps, "float32"), factor, inverse_root)
     if weight:
         combine(p, Alg.binary_mul, factor, weight, factor)
     combine(p, Alg.binary_mul, addend, factor, addend, [(Alg.eltwise_linear, -1.0, 0.0)])
     if bias:
         combine(p, Alg.binary_add, addend, bias, addend)
-    combine(p, Alg.binary_mul, src, factor, dst)
-    combine(p, Alg.binary_add, dst, addend, dst)
-    if d.src.dtype == "float32":
-        column = statistics.like((count, groups, *[1] * (ndim - 2)))
-        centering = functools.partial(_by_rows, p.lib, Alg.binary_sub, d.src, column)
-        roundings = 4 + (min(size, MOST_TERMS) + min(positions, MOST_TERMS)) / 2
-        p.check = FlatRows(d.src, d.eps, roundings, statistics, centering)
+    return statistics, factor, addend
 
 
 def batch_norm(p: Program, d: BatchNorm) -> None:
@@ -183,7 +231,12 @@ def batch_norm(p: Program, d: BatchNorm) -> None:
     order, order_4d = (None, None) if plain else (channels_last(d.src.ndim), channels_last(4))
     src = p.source(d.src, order).like(shape, order_4d)
     dst = p.target(d.dst, order).like(shape, order_4d)
-    args = p.layout(src), p.layout(dst), d.eps, Norm.use_global_stats | _affine_flags(d)
+    args = (
+        p.layout(src),
+        p.layout(dst),
+        d.eps,
+        Norm.use_global_stats | _affine_flags(d.weight, d.bias),
+    )
     desc = PrimitiveDesc(p.lib, "batch_normalization_forward", Prop.forward_inference, *args)
     vectors = {Arg.MEAN: d.mean, Arg.VARIANCE: d.variance, Arg.SCALE: d.weight, Arg.SHIFT: d.bias}
     inputs = {Arg.SRC: src, **{number: _vector(p, t) for number, t in vectors.items()}}

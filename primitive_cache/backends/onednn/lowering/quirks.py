@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from primitive_cache.backends.assembly import Assembly
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
+from primitive_cache.backends.onednn.lowering.leaks import leaking_names
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.tensors import Tensor, channels_last
 from primitive_cache.ir.windows import WIDEST_EDGE, Window
@@ -13,6 +14,7 @@ from primitive_cache.ir.windows import WIDEST_EDGE, Window
 _WIDEST_UNROLLED = 256
 _WIDEST_STRIDE = 64
 _MOST_EDGE_TAPS = 2048
+_MOST_SPARSE_TAPS, _WIDEST_GAP = 3, 36
 
 Chooser = Callable[[], PrimitiveDesc]
 
@@ -45,16 +47,19 @@ def without_leaks(desc: PrimitiveDesc) -> PrimitiveDesc:
 
 
 def _leak_test(desc: PrimitiveDesc) -> Callable[[str], bool]:
-    """Before 3.4 these keep every kernel that they generate in one global set, for good."""
-    leaking = ("brgconv", "brg_conv", "brg_fwd") if desc.lib.version < (3, 4) else ()
+    leaking = leaking_names(desc.lib)
     return lambda name: name.startswith(leaking)
 
 
 def for_convolution(
-    desc: PrimitiveDesc, weight: Tensor, window: Window, is_blocked: bool = False
+    desc: PrimitiveDesc,
+    weight: Tensor,
+    window: Window,
+    is_blocked: bool = False,
+    may_leak: bool = False,
 ) -> PrimitiveDesc:
     """`is_blocked` says that oneDNN lays the maps out, so that they are reordered anyway."""
-    tests = [_leak_test(desc)]
+    tests = [] if may_leak else [_leak_test(desc)]
     # On channels-last data whose channels do not fill whole vectors, the 1x1 kernels give wrong
     # results or write out of bounds, in 3.13 as in 3.2: in the weight gradient of a strided
     # convolution, and in bfloat16.
@@ -75,6 +80,12 @@ def for_pooling(desc: PrimitiveDesc, window: Window) -> PrimitiveDesc:
 
 def has_wide_edge(window: Window) -> bool:
     return max(window.before[-1], window.after[-1]) > WIDEST_EDGE * window.stride[-1]
+
+
+def is_sparse(window: Window) -> bool:
+    """Whether a wide edge comes from dilating a few taps. `brgconv` then has little code."""
+    edge = max(window.before[-1], window.after[-1])
+    return window.kernel[-1] <= _MOST_SPARSE_TAPS and edge <= min(window.dilation[-1], _WIDEST_GAP)
 
 
 def has_costly_edge(window: Window) -> bool:

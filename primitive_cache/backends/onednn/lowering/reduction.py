@@ -34,7 +34,7 @@ def add_up(p: Program, src: Tensor, dst: Tensor, is_mean: bool = False) -> None:
     if terms == 1:
         p.copy(src, dst)
         return
-    are_rows = all(src.strides[axis] < terms for axis in axes)
+    are_rows = all(src.strides[axis] * src.shape[axis] <= terms for axis in axes)
     most = _LONGEST_ROW if are_rows else _FOLDED_TERMS  # Folding is faster than transposing.
     if terms <= most:
         algorithm = Alg.reduction_mean if is_mean else Alg.reduction_sum
