@@ -34,6 +34,7 @@ def _run(a: argparse.Namespace) -> None:
 
         if a.suite == "shapes":
             shapes.streams()
+            shapes.misses()
             shapes.flatness()
         else:
             shapes.attention(sizes)

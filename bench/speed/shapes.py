@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from statistics import geometric_mean, median
 from time import perf_counter
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 import primitive_cache as pc
+from primitive_cache.backends.onednn.binding import library
 from primitive_cache.bench import workers
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.bench.speed.timing import race, rss, show
@@ -66,6 +71,7 @@ def _timed(function: Callable[..., object], inputs: list[Any]) -> float:
 @torch.inference_mode()
 def streams() -> None:
     rows, ratios = [], []
+    gc.collect()
     for name, ours, theirs, make in _rivals():
         totals, extras = np.zeros(2), []
         with pc.use(pc.PrimitiveCache()):
@@ -87,6 +93,7 @@ def streams() -> None:
 @torch.inference_mode()
 def attention(sizes: Sizes) -> None:
     prompts, rows, x = sizes["context_tokens"][:24], [], _random(1, 2, 64, 64)
+    gc.collect()  # That which importing PyTorch has made due takes 0.1 s, on either side.
     functions: Any = pc.scaled_dot_product_attention, functional.scaled_dot_product_attention
     ours, theirs = (
         seconds(_timed(partial(function, given, given), [given]))
@@ -131,6 +138,40 @@ def normalizations() -> None:
         layout = "" if x.flags.c_contiguous else ", channels-last"
         rows.append((f"{name} {x.shape}{layout}", seconds(ours), f"{theirs / ours:.2f}"))
     show("Normalizations", ("call", "ours", "x PyTorch"), rows)
+
+
+def misses() -> None:
+    """oneDNN's own part is the time inside its functions that make descriptors and primitives."""
+    lib, inside, rows = library.load(), [0.0], []
+
+    def timed(function: Callable[..., int], *args: object) -> int:
+        start = perf_counter()
+        status = function(*args)
+        inside[0] += perf_counter() - start
+        return status
+
+    names = [f"{kind}_forward_primitive_desc_create" for kind in ("convolution", "inner_product")]
+    names += "primitive_create", "primitive_desc_next_impl", "memory_desc_create_with_strides"
+    with ExitStack() as stack:
+        for dll, name in product((lib.dll, lib.quick), (f"dnnl_{name}" for name in names)):
+            stack.enter_context(mock.patch.object(dll, name, partial(timed, getattr(dll, name))))
+        for name, layer, make in (
+            (
+                "Conv2d 3x3, 64",
+                pc.Conv2d(_random(64, 64, 3, 3), padding=1),
+                lambda n: np.moveaxis(_random(1, 8 + n % 15, 8 + n // 15, 64), -1, 1),
+            ),
+            ("Linear 384 to 384", pc.Linear(_random(384, 384)), lambda n: _random(n + 1, 384)),
+        ):
+            ours, theirs = [], []
+            for x in map(make, range(150)):
+                with pc.use(pc.PrimitiveCache()):
+                    inside[0] = 0
+                    ours.append(_timed(layer, [x]) - _timed(layer, [x]))
+                    theirs.append(inside[0])
+            a, b = median(ours), median(theirs)
+            rows.append((name, seconds(a), seconds(b), f"{a / b:.2f}"))
+    show("A miss that creates, less a hit", ("layer", "ours", "oneDNN's part", "ratio"), rows)
 
 
 def _growth() -> int:

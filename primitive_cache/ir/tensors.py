@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -23,12 +24,36 @@ def channels_last(ndim: int) -> Dims:
 
 def dense_strides(shape: Dims, order: Iterable[int] | None = None) -> Dims:
     """Return gapless strides, with the axes in `order` from outermost to innermost."""
+    return _dense_strides(shape, None if order is None else tuple(order))
+
+
+# A creation asks the same of its few tensors again and again.
+@lru_cache(256)
+def _dense_strides(shape: Dims, order: Dims | None) -> Dims:
     strides = [0] * len(shape)
     step = 1
-    for axis in reversed(tuple(range(len(shape)) if order is None else order)):
+    for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
+
+
+@lru_cache(256)
+def _order(shape: Dims, strides: Dims) -> Dims:
+    long = [axis for axis, n in enumerate(shape) if n > 1]
+    by_stride = iter(sorted(long, key=lambda axis: -strides[axis]))
+    return tuple([next(by_stride) if n > 1 else axis for axis, n in enumerate(shape)])
+
+
+@lru_cache(256)
+def _is_regular(shape: Dims, strides: Dims) -> bool:
+    reach = 1
+    for axis in reversed(_order(shape, strides)):
+        if shape[axis] > 1:
+            if strides[axis] < reach:
+                return 0 in shape
+            reach = strides[axis] * shape[axis]
+    return True
 
 
 class Tensor(NamedTuple):
@@ -66,9 +91,7 @@ class Tensor(NamedTuple):
     @property
     def order(self) -> Dims:
         """The axes from outermost to innermost. Those of size 1 keep their place."""
-        long = [axis for axis, n in enumerate(self.shape) if n > 1]
-        by_stride = iter(sorted(long, key=lambda axis: -self.strides[axis]))
-        return tuple(next(by_stride) if n > 1 else axis for axis, n in enumerate(self.shape))
+        return _order(self.shape, self.strides)
 
     def order_from(self, axis: int) -> Dims:
         """Return `order`, but with `axis` outermost."""
@@ -77,18 +100,12 @@ class Tensor(NamedTuple):
     @property
     def is_regular(self) -> bool:
         """Whether every element has an address of its own, and strides run forward."""
-        reach = 1
-        for axis in reversed(self.order):
-            if self.shape[axis] > 1:
-                if self.strides[axis] < reach:
-                    return not self.size
-                reach = self.strides[axis] * self.shape[axis]
-        return True
+        return _is_regular(self.shape, self.strides)
 
     def is_dense(self, order: Iterable[int] | None = None) -> bool:
         """Whether the elements lie without gaps in `order` (by default, row-major)."""
         wanted = dense_strides(self.shape, order)
-        return all(
+        return wanted == self.strides or all(
             n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
         )
 

@@ -162,16 +162,18 @@ def _batch_norm(d: ds.BatchNorm) -> Family | None:
 
 
 def _convolution(d: ds.Convolution) -> Family | None:
-    axes = channels_last(d.src.ndim), d.src.ndim - 1
-    moving = _matrices(*axes, src=d.src, dst=d.dst, residual=d.epilogue.residual)
     weight, window = d.weight, d.asked
-    if not moving or window is None or not weight.is_dense(weight.order):
+    if window is None:
         return None
     is_pointwise = prod(window.kernel + window.stride) == 1 and d.src.shape[2:] == d.dst.shape[2:]
     if is_pointwise := is_pointwise and not any(window.before + window.after):
         window = Window((1,), (1,), (1,), (0,), (0,))
         weight = weight.view((*weight.shape[:2], 1), (*weight.strides[:2], 1))
     elif len(window.kernel) > 1:
+        return None
+    axes = channels_last(d.src.ndim), d.src.ndim - 1
+    moving = _matrices(*axes, src=d.src, dst=d.dst, residual=d.epilogue.residual)
+    if not moving or not weight.is_dense(weight.order):
         return None
     rows = {name: t.narrow(0, 0, 1) for name, t in moving.items()}
     bare, groups, is_transposed = d.epilogue._replace(residual=None), d.groups, d.transposed

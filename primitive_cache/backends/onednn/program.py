@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
@@ -38,7 +38,7 @@ class Program(Assembly):
     def __init__(self, lib: Library) -> None:
         super().__init__()
         self.lib = lib
-        self._steps: list[tuple[Step, MemoryDesc]] = []
+        self._steps: list[tuple[Step, MemoryDesc | None]] = []
         self._descs: list[PrimitiveDesc] = []
         self.nbytes = 0
         self._layouts: dict[object, MemoryDesc] = {}
@@ -85,20 +85,25 @@ class Program(Assembly):
             if given is None:
                 continue
             arguments[number] = buffer = self.buffer(given)
+            if desc.takes(number, buffer.layout):
+                continue
             wanted = desc.memory_desc(number)
-            if wanted.nbytes and not wanted.equals(buffer.layout):
-                if isinstance(given, Tensor) and _is_spread(given):
-                    buffer = self.buffer(
-                        (self.target if number in outputs else self.source)(given, given.order)
-                    )
-                arguments[number] = staged = Buffer(wanted, SCRATCH, self.reserve(wanted.nbytes))
-                if number in outputs:
-                    afterwards.append((staged, buffer))
-                else:
-                    self.reorder(buffer, staged)
+            arguments[number] = staged = Buffer(wanted, SCRATCH, self.reserve(wanted.nbytes))
+            dense = None
+            if isinstance(given, Tensor) and _is_spread(given):
+                dense = self.temporary(given, given.order)
+                buffer = self.buffer(dense)
+            if number in outputs:
+                afterwards.append((staged, buffer, dense, given))
+            else:
+                if dense:
+                    self.copy(cast(Tensor, given), dense)
+                self.reorder(buffer, staged)
         self.add_as_it_is(desc, arguments, sweep)
-        for staged, buffer in afterwards:
+        for staged, buffer, dense, given in afterwards:
             self.reorder(staged, buffer)
+            if dense:
+                self.copy(dense, cast(Tensor, given))
 
     def add_as_it_is(
         self, desc: PrimitiveDesc, arguments: dict[int, Buffer], sweep: Sweep | None = None
@@ -118,9 +123,9 @@ class Program(Assembly):
     def finish(self, dst: Tensor) -> OneDnnPlan:
         self.deliver()
         # The steps run one after another, so they share one scratchpad.
-        offset = self.reserve(max((pad.nbytes for _, pad in self._steps), default=0))
+        offset = self.reserve(max((pad.nbytes for _, pad in self._steps if pad), default=0))
         for step, pad in self._steps:
-            if pad.nbytes:
+            if pad:
                 step.arguments[Arg.SCRATCHPAD] = Buffer(pad, SCRATCH, offset)
         sweeps = sum(len(step.sweep or ()) for step, _ in self._steps)
         return OneDnnPlan(
@@ -153,7 +158,8 @@ class Program(Assembly):
         arguments: dict[int, Buffer],
         sweep: Sweep | None = None,
     ) -> None:
-        self._steps.append((Step(primitive, arguments, sweep), desc.memory_desc(Arg.SCRATCHPAD)))
+        pad = desc.memory_desc(Arg.SCRATCHPAD) if desc.nbytes(Arg.SCRATCHPAD) else None
+        self._steps.append((Step(primitive, arguments, sweep), pad))
 
 
 class _Packed:

@@ -96,11 +96,13 @@ class Library:
 
     def call(self, function: str, *args: Any) -> None:
         """Call `dnnl_<function>`. A tuple is passed as `dnnl_dims_t` and a float as a C float."""
-        native = [
-            dims(a) if type(a) is tuple else c_float(a) if type(a) is float else a for a in args
-        ]
         dll = self.dll if function == "primitive_create" else self.quick
-        check(getattr(dll, f"dnnl_{function}")(*native), function)
+        native = []
+        for arg in args:
+            kind = type(arg)
+            native.append(dims(arg) if kind is tuple else c_float(arg) if kind is float else arg)
+        if status := getattr(dll, "dnnl_" + function)(*native):
+            check(status, function)
 
     def new(self, kind: str, function: str, *args: Any) -> Handle:
         """Create an object that `dnnl_<kind>_destroy` frees."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_void_p
 from typing import Any
@@ -20,6 +21,23 @@ def post_op_operand(index: int) -> int:
     return Arg.ATTR_MULTIPLE_POST_OP_BASE * (index + 1) | Arg.SRC_1
 
 
+def _attributes(lib: Library, post_ops: tuple[PostOp, ...], is_scaled: bool) -> Handle:
+    attributes = lib.new("primitive_attr", "primitive_attr_create")
+    # With the library's own scratchpad, threads that share a primitive corrupt each other.
+    lib.call("primitive_attr_set_scratchpad_mode", attributes, Setting.scratchpad_mode_user)
+    if is_scaled:  # By one number, which is an argument of each run.
+        lib.call("primitive_attr_set_scales_mask", attributes, Arg.SRC, 0)
+    if post_ops:
+        chain = lib.new("post_ops", "post_ops_create")
+        for op in post_ops:
+            lib.call("post_ops_append_" + ("eltwise" if len(op) == 3 else "binary"), chain, *op)
+        lib.call("primitive_attr_set_post_ops", attributes, chain)
+    return attributes
+
+
+_usual_attributes = functools.lru_cache(64)(_attributes)
+
+
 class PrimitiveDesc:
     """The implementation that oneDNN chose, before any code exists."""
 
@@ -35,16 +53,9 @@ class PrimitiveDesc:
         self.lib = lib
         self.kind = kind
         self.post_ops = post_ops
-        attributes = lib.new("primitive_attr", "primitive_attr_create")
-        # With the library's own scratchpad, threads that share a primitive corrupt each other.
-        lib.call("primitive_attr_set_scratchpad_mode", attributes, Setting.scratchpad_mode_user)
-        if is_scaled:  # By one number, which is an argument of each run.
-            lib.call("primitive_attr_set_scales_mask", attributes, Arg.SRC, 0)
-        if post_ops:
-            chain = lib.new("post_ops", "post_ops_create")
-            for op in post_ops:
-                lib.call("post_ops_append_" + ("eltwise" if len(op) == 3 else "binary"), chain, *op)
-            lib.call("primitive_attr_set_post_ops", attributes, chain)
+        has_operand = any(len(op) == 2 for op in post_ops)
+        make = _attributes if has_operand else _usual_attributes
+        attributes = make(lib, tuple(post_ops), is_scaled)
         engine = lib.engine
         args = (args[0], engine, args[1], engine) if kind == "reorder" else (engine, *args)
         # Moving on to the next implementation reads the arguments again, a forward hint above all.
@@ -67,6 +78,12 @@ class PrimitiveDesc:
         """Return an argument's size, which is 0 if the primitive does not take it."""
         pointer = self.lib.quick.dnnl_primitive_desc_query_md(self, Query.exec_arg_md, argument)
         return int(self.lib.quick.dnnl_memory_desc_get_size(c_void_p(pointer)))
+
+    def takes(self, argument: int, layout: MemoryDesc) -> bool:
+        """Whether an argument may come in this layout, or is not read."""
+        quick = self.lib.quick
+        wanted = c_void_p(quick.dnnl_primitive_desc_query_md(self, Query.exec_arg_md, argument))
+        return bool(quick.dnnl_memory_desc_equal(wanted, layout)) or not self.nbytes(argument)
 
     def memory_desc(self, argument: int) -> MemoryDesc:
         pointer = self.lib.quick.dnnl_primitive_desc_query_md(self, Query.exec_arg_md, argument)

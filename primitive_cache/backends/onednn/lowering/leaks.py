@@ -31,12 +31,10 @@ def is_allowed(lib: Library, d: Convolution) -> bool:
         return False
     if weight.shape[1] < _FEWEST_INPUTS or prod(weight.shape[2:]) == d.groups == 1:
         return False
-    if (d, lib.team_size()) in _spent:
-        return True
-    if sum(_spent.copy().values()) >= _MOST_BYTES:
-        return False
     sizes = _sizes.get((weight.shape, d.asked), ())
-    return len(sizes) < _SIZES_PER_FILTER or d.src.shape in sizes
+    if len(sizes) >= _SIZES_PER_FILTER and d.src.shape not in sizes:
+        return False
+    return (d, lib.team_size()) in _spent or sum(_spent.copy().values()) < _MOST_BYTES
 
 
 def spend(lib: Library, d: Convolution, nbytes: int) -> None:
