@@ -150,7 +150,7 @@ def _row_norm(d: ds.LayerNorm | ds.RmsNorm) -> Family | None:
     if not moving or not all(t is None or t.is_dense() for t in vectors.values()):
         return None
     fixed = {"axes": 1, "eps": d.eps} | {k: t and t.like((t.size,)) for k, t in vectors.items()}
-    bits = 3 if isinstance(d, ds.LayerNorm) else 2  # The other takes four primitives a tile.
+    bits = 3 if isinstance(d, ds.LayerNorm) else 2  # The other takes three primitives a tile.
     return _by_rows(type(d), *axes, fixed, moving, bits)
 
 

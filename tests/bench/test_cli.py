@@ -227,3 +227,6 @@ def test_what_a_users_policy_prints_stays_out_of_the_json(tmp_path, mode):
     done = subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert json.loads(done.stdout)[0]["misses"] == 9
     assert "imported" in done.stderr and "resized" in done.stderr
+    variables = {**os.environ, "PRIMITIVE_CACHE_POLICY": "mine:Mine"}
+    info = subprocess.check_output([*COMMAND, "info", "--json"], cwd=tmp_path, env=variables)
+    assert "Mine" in str(json.loads(info))

@@ -108,6 +108,12 @@ def test_layer_norm(make, length):
         np.testing.assert_allclose(pc.layer_norm(given, length, weight, bias), expected, atol=1e-4)
 
 
+def test_layer_norm_of_a_long_row_that_is_flat_but_for_one_bit():
+    x = np.full((1, 1_000_000), 9082123.4, np.float32)
+    x[0, 1] += 1
+    np.testing.assert_allclose(pc.layer_norm(x, x.size)[0, 2:], -0.000302, atol=1e-5)
+
+
 @pytest.mark.parametrize("length", [768, 16_384, 500_001])
 def test_rms_norm(make, length):
     x = make(3, length)
@@ -178,7 +184,7 @@ def test_the_ways_for_long_sums_on_random_small_cases(monkeypatch, request, labe
         (reduction, "_FOLDED_TERMS", 3),
         (pooling, "MOST_TERMS", 1),
         (pooling, "_MOST_OVERLAP", 1),
-        (quirks, "_WIDEST_EDGE", 0),
+        (quirks, "WIDEST_EDGE", 0),
         (quirks, "_MOST_EDGE_TAPS", -1),
         (pooling_rules, "_LARGE_WINDOW", 1),
         (normalization, "_LONGEST_ROW", 2),

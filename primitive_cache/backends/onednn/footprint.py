@@ -60,7 +60,7 @@ def create(desc: PrimitiveDesc) -> tuple[Handle, int]:
     nbytes, width, tables = of_primitive(desc.kind, desc.implementation), 0, 0
     if "convolution" in desc.kind:
         nbytes += _convolution(desc, shapes, *geometry[:3])
-        tables = _row_tables(desc.implementation, shapes[0][-1], shapes[-1][-1])
+        tables = row_tables(desc.implementation, shapes[0][-1], shapes[-1][-1])
         width = (shapes[1][-1] - 1) * (geometry[1][-1] + 1) + 1
     elif desc.kind == "pooling_forward" and desc.implementation.startswith("jit"):
         width = geometry[1][-1]
@@ -98,7 +98,7 @@ def _convolution(
     return 0
 
 
-def _row_tables(name: str, inputs: int, outputs: int) -> int:
+def row_tables(name: str, inputs: int, outputs: int) -> int:
     """Return the most that a convolution's tables take, with a place for each position in a row.
 
     Some choices of blocks need no such tables. So large ones are looked for on the heap.
@@ -107,7 +107,9 @@ def _row_tables(name: str, inputs: int, outputs: int) -> int:
         return inputs * 16
     if name.startswith("brgconv_strided"):
         return outputs * 32
-    return outputs * 16 if name.startswith(("brg_conv_fwd", "brgconv:")) else 0
+    if name.startswith("brgconv:"):
+        return outputs * 128
+    return outputs * 16 if name.startswith("brg_conv_fwd") else 0
 
 
 def _measured(desc: PrimitiveDesc) -> tuple[Handle, int]:

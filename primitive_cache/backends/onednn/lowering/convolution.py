@@ -53,7 +53,7 @@ def convolution(p: Program, d: Convolution) -> None:
     may_leak, before = leaks.is_allowed(p.lib, d), p.nbytes
     desc = _plain(p, d, may_leak)
     if desc.implementation.startswith(leaks.leaking_names(p.lib)):
-        leaks.spend(p.lib, d, p.nbytes - before)
+        leaks.spend(p.lib, d, desc.implementation, p.nbytes - before)
 
 
 def _plain(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc:

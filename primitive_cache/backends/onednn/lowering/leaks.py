@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from math import prod
 
+from primitive_cache.backends.onednn import footprint
 from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.ir.descriptors import Convolution
 from primitive_cache.ir.tensors import Dims
 
 _MOST_BYTES, _SIZES_PER_FILTER = 12 << 20, 4
 _FEWEST_INPUTS = 8  # With fewer in a group, or with a plain 1x1 filter, the others are as fast.
+_LONGEST_ROW = 16384  # Their tables take 2 MiB at this length.
 
 _sizes: dict[object, set[Dims]] = {}
 _spent: dict[object, int] = {}
@@ -31,12 +33,17 @@ def is_allowed(lib: Library, d: Convolution) -> bool:
         return False
     if weight.shape[1] < _FEWEST_INPUTS or prod(weight.shape[2:]) == d.groups == 1:
         return False
+    if d.dst.shape[-1] > _LONGEST_ROW:
+        return False
     sizes = _sizes.get((weight.shape, d.asked), ())
     if len(sizes) >= _SIZES_PER_FILTER and d.src.shape not in sizes:
         return False
     return (d, lib.team_size()) in _spent or sum(_spent.copy().values()) < _MOST_BYTES
 
 
-def spend(lib: Library, d: Convolution, nbytes: int) -> None:
+def spend(lib: Library, d: Convolution, implementation: str, nbytes: int) -> None:
+    """Charge a new plan's bytes, less its tables, which are freed with it."""
+    tables = footprint.row_tables(implementation, d.src.shape[-1], d.dst.shape[-1])
+    least = footprint.of_primitive("convolution", implementation)
     _sizes.setdefault((d.weight.shape, d.asked), set()).add(d.src.shape)
-    _spent[d, lib.team_size()] = nbytes
+    _spent[d, lib.team_size()] = max(nbytes - tables, least)

@@ -147,15 +147,12 @@ def rms_norm(p: Program, d: RmsNorm) -> None:
     """
     src, dst = p.rows(d.src, d.dst, range(d.src.ndim - d.axes, d.src.ndim), "float32")
     weight = _vector(p, d.weight)
+    apply(p, _SQUARE, src, dst)
     if src.shape[1] > _LONGEST_ROW:
-        apply(p, _SQUARE, src, dst)
         add_up(p, dst, column := p.temporary(dst.narrow(1, 0, 1)), is_mean=True)
         _divide(p, src, dst, column, d.eps, weight)
         return
-    statistics = _normalize(p, src, dst, 1.0, {})
-    column, variances = (statistics.narrow(0, row, 1) for row in (0, 1))
-    apply(p, _SQUARE, column, column)
-    combine(p, Alg.binary_add, column, variances, column)
+    column = _normalize(p, dst, dst, 1.0, {}).narrow(0, 0, 1)
     flags = Norm.use_global_stats | (Norm.use_scale if weight else 0)
     args = Prop.forward_inference, p.layout(src), p.layout(dst), None, d.eps, flags
     zeros = p.constant(np.zeros(src.shape[0]), "float32")
