@@ -21,5 +21,5 @@ class UnsupportedError(NotImplementedError):
     """The backend, or this machine, has no kernel for a valid request."""
 
 
-class UntraceableError(Exception):
-    """The message says why a PyTorch module keeps its own `forward`."""
+class RefusalError(Exception):
+    """The message says why a framework's own code must answer a call, and not a plan."""

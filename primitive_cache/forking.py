@@ -26,6 +26,7 @@ from enum import Enum, auto
 class Rank(Enum):
     """The order in which locks are taken, by a fork and by any thread that needs several."""
 
+    CAPTURE = auto()
     STARTUP = auto()
     LIBRARY = auto()
     NATIVE_CODE = auto()

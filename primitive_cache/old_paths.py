@@ -12,6 +12,9 @@ _MOVED = {
     "primitive_cache.memoize": "primitive_cache.caching.memoize",
     "primitive_cache.ledger": "primitive_cache.caching.ledger",
     "primitive_cache.torch.kernels": "primitive_cache.torch.replacement",
+    "primitive_cache.torch.standins": "primitive_cache.torch.first_form",
+    "primitive_cache.torch.steps": "primitive_cache.torch.first_form",
+    "primitive_cache.torch.tracing": "primitive_cache.torch.first_form",
 }
 
 

@@ -17,6 +17,8 @@ from support.devices import Backend
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+pytest.register_assert_rewrite("support.torches")
+
 # The library's path is the one variable through which a run chooses what it tests.
 for variable in list(os.environ):
     if variable.upper().startswith(("PRIMITIVE_CACHE_", "MXNET_")) and "LIBDNNL" not in variable:

@@ -20,6 +20,7 @@ LAYERS = [
     ["startup", "old_paths"],
     ["observe"],
     ["recordings"],
+    ["graph"],
     ["ops"],
     ["dispatch"],
     ["backends", "caching"],

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,8 @@ from primitive_cache.backends.protocol import Supply
 from primitive_cache.bench.replay import as_operator, rebuild
 from primitive_cache.bench.streams.log_line import LogLine
 from primitive_cache.dispatch import plans
-from primitive_cache.errors import UnsupportedError
+from primitive_cache.errors import RefusalError, UnsupportedError
+from primitive_cache.graph import entries, nodes
 from primitive_cache.ir.key import CPU, Key
 from primitive_cache.recordings import keys
 
@@ -27,6 +30,27 @@ class Built(NamedTuple):
     inputs: int
     #: How large the memory must be that the inputs share, and the output's.
     nbytes: int
+
+
+class _Graph:
+    """A model's plan, whose weights lie where its inputs do."""
+
+    def __init__(self, key: Key) -> None:
+        self._entry = entries.rebuilt(key, Supply())
+        plan = self._entry.plan
+        self.inputs = len(plan.inputs) + 1
+        weights = [row.options for row in nodes.rows_of(key.options[0]) if row.op == "weight"]
+        self.nbytes = max(
+            *(t.span * t.itemsize for t in (*plan.inputs.values(), *plan.outputs.values())),
+            *(packing.nbytes for _, packing, _ in plan.wanted.each if packing),
+            *(4 * prod(shape) for shape, _ in weights),
+        )
+
+    def run(self, inputs: list[int], output: int) -> None:
+        plan = self._entry.plan
+        given = [*inputs[1:], *[output] * len(plan.outputs)]
+        with suppress(RefusalError):  # Ones may grow huge, or make flat rows.
+            plan.schedule.run(given, inputs[:1] * len(plan.wanted.each), None)
 
 
 class Cpu:
@@ -43,7 +67,8 @@ class Cpu:
     def decode(self, name: str) -> Callable[[], Built]:
         """Read a key's text, which is no part of its creation, and return what creates it."""
         if key := keys.decode(name):
-            return functools.partial(self._build_call, key._replace(place=self._place))
+            build = self._build_graph if key.operator == nodes.OPERATOR else self._build_call
+            return functools.partial(build, key._replace(place=self._place))
         if logged := LogLine.parse(name):
             return self._decode_logged(logged)
         raise UnsupportedError("its key describes no primitive")
@@ -64,6 +89,12 @@ class Cpu:
         return Built(
             plan, len(key.operands), max(nbytes, plan.packing.nbytes if plan.packing else 0)
         )
+
+    def _build_graph(self, key: Key) -> Built:
+        if self.backend != CPU:
+            raise UnsupportedError("a model's plan runs on the CPU only")
+        graph = _Graph(key)
+        return Built(graph, graph.inputs, graph.nbytes)
 
     def prepare(self, built: Built) -> None:
         if built.nbytes > self._nbytes:

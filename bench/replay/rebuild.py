@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
 from ctypes import c_float, c_void_p
@@ -11,7 +10,7 @@ from math import prod
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import Alg, Arg, DataType, Norm, Prop
-from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
+from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc, format_tags
 from primitive_cache.backends.onednn.binding.primitive_desc import PostOp, PrimitiveDesc
 from primitive_cache.backends.onednn.lowering import quirks
 from primitive_cache.backends.onednn.lowering.convolution import geometry
@@ -34,13 +33,6 @@ _FLAGS = {
     "H": Norm.use_shift,
     "R": Norm.fuse_norm_relu,
 }
-_TAG_NUMBERS = range(2, 2048)
-
-
-@functools.cache
-def _tags() -> dict[str, int]:
-    name_of = library.load().quick.dnnl_fmt_tag2str
-    return {name_of(number).decode(): number for number in _TAG_NUMBERS}
 
 
 class _Line:
@@ -87,7 +79,9 @@ class _Line:
             return MemoryDesc.tagged(self.lib, shape, DataType[memory.dtype])
         if re.search(r":\d+x|f[1-9]", memory.rest):
             raise UnsupportedError("it has gaps or extra data in its layout")
-        return MemoryDesc.tagged(self.lib, shape, DataType[memory.dtype], _tags()[memory.tag])
+        return MemoryDesc.tagged(
+            self.lib, shape, DataType[memory.dtype], format_tags(library.load())[memory.tag]
+        )
 
     def choose(self, kind: str, *args: object) -> Chooser:
         post_ops: list[PostOp] = []

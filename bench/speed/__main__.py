@@ -9,8 +9,12 @@ from primitive_cache.bench.speed import footprints, overheads, policies, sizing_
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.errors import InputError, UnsupportedError
 
-_MODELS = "resnet18", "minilm", "wav2vec2", "distilgpt2"
-_VARIANTS = "optimize", "channels-last", "to_mkldnn", "compile"
+_MODELS = (
+    *("minilm-single", "minilm", "resnet18", "wav2vec2", "resnet18-small", "distilgpt2", "smollm2"),
+    *("resnet50", "dinov2", "whisper", "t5", "cross-encoder", "hifigan"),
+)
+_RIVALS = "onnxruntime", "openvino", "compile"
+_VARIANTS = *_RIVALS, "eager", "layers", "freeze"
 
 
 def _run(a: argparse.Namespace) -> None:
@@ -57,12 +61,12 @@ def _run(a: argparse.Namespace) -> None:
         gpu.kernels()
         gpu.convolutions()
     else:
-        from primitive_cache.bench.speed import networks
+        from primitive_cache.bench.speed import networks, race
 
         if a.suite == "examples":
             networks.examples(sizes)
-        elif a.suite == "torch":
-            networks.adapter(sizes, a.model or _MODELS, a.variant or _VARIANTS, a.count)
+        elif a.suite == "race":
+            race.race(sizes, a.model or _MODELS, a.variant or _RIVALS, a.count)
         else:
             networks.memory(sizes, a.model or _MODELS, a.count or 1000)
 
@@ -82,7 +86,7 @@ def main() -> None:
             "attention",
             "sweep",
             "examples",
-            "torch",
+            "race",
             "torch-memory",
             "policies",
             "policies-simulated",
@@ -108,7 +112,7 @@ def main() -> None:
     )
     parser.add_argument("--model", choices=_MODELS, action="append", help="repeatable")
     parser.add_argument("--variant", choices=_VARIANTS, action="append", help="repeatable")
-    parser.add_argument("--count", type=int, help="requests in torch, sizes in torch-memory")
+    parser.add_argument("--count", type=int, help="requests in race, sizes in torch-memory")
     parser.add_argument("--width", type=int, default=128, help="channels in advice")
     try:
         _run(parser.parse_args())

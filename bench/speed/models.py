@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,33 +18,47 @@ Request = tuple[Any, ...]
 
 
 class _Block(nn.Module):
-    def __init__(self, inputs: int, width: int) -> None:
+    """Two 3x3 convolutions, or with `is_bottleneck` one between two of 1x1."""
+
+    def __init__(self, inputs: int, width: int, stride: int, is_bottleneck: bool) -> None:
         super().__init__()
-        stride = width // inputs
-        self.conv1 = nn.Conv2d(inputs, width, 3, stride, 1, bias=False)
-        self.conv2 = nn.Conv2d(width, width, 3, 1, 1, bias=False)
-        self.bn1, self.bn2 = nn.BatchNorm2d(width), nn.BatchNorm2d(width)
-        shortcut = nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width)
-        self.downsample = nn.Sequential(*(shortcut if stride > 1 else ()))
+        outputs = 4 * width if is_bottleneck else width
+        forms = [(inputs, width, 3, stride), (width, width, 3, 1)]
+        if is_bottleneck:
+            forms = [(inputs, width, 1, 1), (width, width, 3, stride), (width, outputs, 1, 1)]
+        for number, (reads, writes, kernel, step) in enumerate(forms, 1):
+            self.add_module(
+                f"conv{number}", nn.Conv2d(reads, writes, kernel, step, kernel // 2, bias=False)
+            )
+            self.add_module(f"bn{number}", nn.BatchNorm2d(writes))
+        shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential(*(shortcut if inputs != outputs else ()))
+        self.outputs, self.depth = outputs, len(forms)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        y = x
+        for number in range(1, self.depth + 1):
+            y = getattr(self, f"conv{number}")(y if number == 1 else y.relu_())
+            y = getattr(self, f"bn{number}")(y)
         y += self.downsample(x)
         return y.relu_()
 
 
-class ResNet18(nn.Module):
+class ResNet(nn.Module):
     """The architecture under timm's names. timm itself would bring in torchvision."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: int) -> None:
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
         self.pool, self.average = nn.MaxPool2d(3, 2, 1), nn.AdaptiveAvgPool2d(1)
-        self.layer1, self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(_Block(max(width // 2, 64), width), _Block(width, width))
-            for width in (64, 128, 256, 512)
-        )
-        self.fc = nn.Linear(512, 1000)
+        stages, channels = [], 64
+        for stage, count in enumerate((3, 4, 6, 3) if depth == 50 else (2, 2, 2, 2)):
+            stages.append(blocks := nn.Sequential())
+            for stride in (2 if stage else 1, *[1] * (count - 1)):
+                blocks.append(block := _Block(channels, 64 << stage, stride, depth == 50))
+                channels = block.outputs
+        self.layer1, self.layer2, self.layer3, self.layer4 = stages
+        self.fc = nn.Linear(channels, 1000)
 
     def forward(self, x: Tensor) -> Any:
         x = self.pool(self.bn1(self.conv1(x)).relu_())
@@ -52,9 +67,21 @@ class ResNet18(nn.Module):
         )
 
 
-def _resnet() -> nn.Module:
-    model = ResNet18()
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+def _resnet(depth: int) -> nn.Module:
+    model = ResNet(depth)
+    file = hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors")
+    model.load_state_dict(load_file(file))
+    return model.eval()
+
+
+def _vocoder() -> nn.Module:
+    """Its published weights are no safetensors file, so these are random, at a gain near 1."""
+    torch.manual_seed(0)
+    kinds: Any = transformers
+    model: nn.Module = kinds.SpeechT5HifiGan(kinds.SpeechT5HifiGanConfig(normalize_before=False))
+    for module in model.modules():
+        if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
+            module.reset_parameters()
     return model.eval()
 
 
@@ -62,22 +89,35 @@ def _pretrained(kind: str, name: str) -> Callable[[], nn.Module]:
     def load() -> Any:
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        return getattr(transformers, kind).from_pretrained(name).eval()
+        return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
 
     return load
 
 
-def _photos(sizes: Sizes) -> Iterator[Request]:
+def _photos(sizes: Sizes, divisor: int = 2) -> Iterator[Request]:
     for height, width in zip(sizes["height"], sizes["width"], strict=True):
-        yield (torch.randn(1, 3, height // 2, width // 2),)
+        yield (torch.randn(1, 3, height // divisor, width // divisor),)
 
 
-def _sentences(sizes: Sizes) -> Iterator[Request]:
-    """Batches of 1 to 32, padded to the longest."""
+def _small_images(sizes: Sizes) -> Iterator[Request]:
+    while True:
+        yield (torch.randn(1, 3, *torch.randint(60, 201, (2,)).tolist()),)
+
+
+def _sentences(sizes: Sizes, most: int = 32) -> Iterator[Request]:
+    """Batches of 1 to `most`, padded to the longest."""
     lengths = sizes["tokens"]
     while lengths:
-        count = int(torch.randint(1, 33, ()))
+        count = int(torch.randint(1, most + 1, ()))
         batch, lengths = torch.tensor(lengths[:count]), lengths[count:]
+        mask = (torch.arange(int(batch.max())) < batch[:, None]).long()
+        yield torch.randint(1000, 20_000, mask.shape) * mask, mask
+
+
+def _pairs(sizes: Sizes) -> Iterator[Request]:
+    """Eight texts, each as long as four sentences."""
+    for lengths in torch.tensor(sizes["tokens"]).split(32)[:-1]:  # type: ignore[no-untyped-call]
+        batch = lengths.view(8, 4).sum(1)
         mask = (torch.arange(int(batch.max())) < batch[:, None]).long()
         yield torch.randint(1000, 20_000, mask.shape) * mask, mask
 
@@ -86,17 +126,44 @@ def _utterances(sizes: Sizes) -> Iterator[Request]:
     return ((torch.randn(1, max(samples // 4, 400)),) for samples in sizes["samples_16khz"])
 
 
+def _spectrograms(sizes: Sizes) -> Iterator[Request]:
+    return ((torch.randn(max(samples // 1024, 2), 80),) for samples in sizes["samples_16khz"])
+
+
+def _padded_spectrograms(sizes: Sizes) -> Iterator[Request]:
+    """Whisper always takes 30 s. Speech has about three tokens a second."""
+    for samples in sizes["samples_16khz"]:
+        yield torch.randn(1, 80, 3000), torch.randint(30_000, (1, samples // 5000 + 2))
+
+
 def _prompts(sizes: Sizes) -> Iterator[Request]:
     for context, generated in zip(sizes["context_tokens"], sizes["generated_tokens"], strict=True):
-        yield tuple(torch.randint(50_000, (1, min(n // 8 + 1, 512))) for n in (context, generated))
+        yield tuple(
+            torch.randint(3, 30_000, (1, min(n // 8 + 2, 512))) for n in (context, generated)
+        )
 
 
-def _decode(model: Any, prompt: Tensor, continuation: Tensor) -> Any:
-    """Every variant is fed the same tokens, so that a near tie cannot part their work."""
-    step = model(prompt, use_cache=True, logits_to_keep=1)
-    for token in continuation.split(1, dim=1):  # type: ignore[no-untyped-call]
-        step = model(token, past_key_values=step.past_key_values, use_cache=True)
-    return step.logits
+def _generate(model: Any, prompt: Tensor, continuation: Tensor) -> Any:
+    """Every variant is made to pick the same tokens, so that a near tie cannot part their work."""
+    tokens, scores = iter(continuation[0].tolist()), []
+
+    def force(so_far: Tensor, logits: Tensor) -> Tensor:
+        scores.append(logits[:, 3:30_000])
+        forced = torch.zeros_like(logits)
+        forced[0, next(tokens)] = 1
+        return forced
+
+    mask = {} if prompt.is_floating_point() else {"attention_mask": torch.ones_like(prompt)}
+    options: dict[str, Any] = {"max_new_tokens": continuation.shape[1], "do_sample": False}
+    if prompt.is_floating_point():
+        options |= {
+            "language": "en",
+            "suppress_tokens": [],
+            "begin_suppress_tokens": [],
+            "force_unique_generate_call": True,
+        }
+    model.generate(prompt, logits_processor=[force], **options, **mask)
+    return scores[-1]
 
 
 class Workload(NamedTuple):
@@ -106,23 +173,49 @@ class Workload(NamedTuple):
     answer: Callable[..., Any]
     request_count: int
 
+    @property
+    def generates(self) -> bool:
+        return self.answer is _generate
 
-#: Photos are halved, recordings quartered, and LLM token counts divided by 8.
+
+def _call(model: Any, x: Tensor) -> Any:
+    return model(x)
+
+
+def _embed(model: Any, tokens: Tensor, mask: Tensor) -> Any:
+    return model(tokens, attention_mask=mask)[0]
+
+
+def _first(model: Any, x: Tensor) -> Any:
+    return model(x)[0]
+
+
+_MINILM = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+_RERANKER = "AutoModelForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2"
+_DECODER = partial(_pretrained, "AutoModelForCausalLM")
+
+#: Photos are halved, but for ResNet-50. Recordings are quartered. LLM tokens are an eighth.
 WORKLOADS = {
-    "resnet18": Workload(_resnet, _photos, lambda model, x: model(x), 400),
-    "minilm": Workload(
-        _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
-        _sentences,
-        lambda model, tokens, mask: model(tokens, attention_mask=mask).last_hidden_state,
-        300,
-    ),
+    "minilm-single": Workload(_MINILM, partial(_sentences, most=1), _embed, 1000),
+    "minilm": Workload(_MINILM, _sentences, _embed, 300),
+    "resnet18": Workload(partial(_resnet, 18), _photos, _call, 400),
     "wav2vec2": Workload(
-        _pretrained("AutoModelForCTC", "facebook/wav2vec2-base-960h"),
-        _utterances,
-        lambda model, x: model(x).logits,
-        30,
+        _pretrained("AutoModelForCTC", "facebook/wav2vec2-base-960h"), _utterances, _first, 60
     ),
-    "distilgpt2": Workload(
-        _pretrained("AutoModelForCausalLM", "distilbert/distilgpt2"), _prompts, _decode, 10
+    "resnet18-small": Workload(partial(_resnet, 18), _small_images, _call, 400),
+    "distilgpt2": Workload(_DECODER("distilbert/distilgpt2"), _prompts, _generate, 20),
+    "smollm2": Workload(_DECODER("HuggingFaceTB/SmolLM2-135M-Instruct"), _prompts, _generate, 12),
+    "resnet50": Workload(partial(_resnet, 50), partial(_photos, divisor=1), _call, 30),
+    "dinov2": Workload(_pretrained("AutoModel", "facebook/dinov2-small"), _photos, _first, 40),
+    "whisper": Workload(
+        _pretrained("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny"),
+        _padded_spectrograms,
+        _generate,
+        12,
     ),
+    "t5": Workload(
+        _pretrained("AutoModelForSeq2SeqLM", "google-t5/t5-small"), _prompts, _generate, 20
+    ),
+    "cross-encoder": Workload(_pretrained(*_RERANKER), _pairs, _embed, 100),
+    "hifigan": Workload(_vocoder, _spectrograms, _call, 20),
 }

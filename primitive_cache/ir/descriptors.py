@@ -77,6 +77,18 @@ class Convolution(Descriptor):
 
 
 @dataclass(frozen=True)
+class BlockedConvolution(Descriptor):
+    """A plain 2-d convolution whose result lies in blocks of `lanes` channels, innermost.
+
+    So does its source, unless that has fewer channels and is row-major. The residual, if there is
+    one, is what `dst` holds beforehand.
+    """
+
+    plain: Convolution
+    lanes: int
+
+
+@dataclass(frozen=True)
 class WeightGradient(Descriptor):
     """The gradient of a convolution with respect to its weights."""
 

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import base64
+import functools
 import json
+import sys
+import zlib
 from typing import Any
 
 from primitive_cache.dispatch.rules import OPERATORS
+from primitive_cache.graph import nodes
+from primitive_cache.graph.nodes import as_tuples
 from primitive_cache.ir.dtypes import DTYPES, name_of, numpy_dtype
 from primitive_cache.ir.key import Key, Operand
+
+_LONGEST_GRAPH = 4 << 20
 
 
 def encode(key: Any) -> str:
@@ -17,7 +25,10 @@ def encode(key: Any) -> str:
             arrays = (
                 a and (a.shape, a.strides, name_of(a.dtype)) for a in (*key.operands, key.out)
             )
-            parts = key.operator, key.options, key.place, *arrays
+            options = key.options
+            if key.operator == nodes.OPERATOR:
+                options = _compressed(options[0]), *options[1:]
+            parts = key.operator, options, key.place, *arrays
             return json.dumps(parts, separators=(",", ":"), default=float)
         return repr(key)
     except Exception:
@@ -27,19 +38,40 @@ def encode(key: Any) -> str:
 def decode(text: str) -> Key | None:
     """Return the operator's key that `text` stands for, if it does. Its rule validates the rest."""
     try:
-        name, options, place, *arrays = _tuples(json.loads(text))
+        name, options, place, *arrays = as_tuples(json.loads(text))
         *operands, out = (None if array is None else _operand(*array) for array in arrays)
+        if name == nodes.OPERATOR and type(place) is int:
+            return _graph_key(place, *options)
         if name in OPERATORS and type(options) is tuple and type(place) in (int, str) and operands:
             key = Key(name, OPERATORS[name].options(options), place, tuple(operands), out)
             hash(key)
             return key
-    except (TypeError, ValueError, ImportError, RecursionError):
+    except (TypeError, ValueError, ImportError, RecursionError, zlib.error):
         pass
     return None
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+@functools.lru_cache(256)
+def _compressed(graph: str) -> str:
+    return base64.b64encode(zlib.compress(graph.encode(), 9)).decode()
+
+
+@functools.lru_cache(256)
+def _expanded(text: str) -> str:
+    data = zlib.decompressobj().decompress(base64.b64decode(text), _LONGEST_GRAPH)
+    hash(nodes.rows_of(graph := sys.intern(data.decode())))
+    return graph
+
+
+def _graph_key(place: int, graph: Any, sizes: Any, *forms: Any) -> Key:
+    if type(sizes) is not tuple or not all(type(size) is int for size in sizes):
+        raise ValueError("not sizes")
+    for form in forms:
+        if form is not None:
+            _operand(*form)
+    key = Key(nodes.OPERATOR, (_expanded(graph), sizes, *forms), place, ())
+    hash(key)
+    return key
 
 
 def _operand(shape: Any, strides: Any, dtype: Any) -> Operand:

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 from primitive_cache.backends.lookup import backend_for
 from primitive_cache.caching.store import Store
 from primitive_cache.dispatch import plans, weights
 from primitive_cache.dispatch.sharing import CacheSupply
 from primitive_cache.errors import InputError
+from primitive_cache.graph import entries, nodes
 from primitive_cache.ir.key import Key
 from primitive_cache.recordings import jsonl, keys, textfile
 
@@ -97,10 +99,16 @@ def _build(store: Store, key: Key, room: float, is_exact: bool) -> list[Key]:
         if key in store.slots:
             return []
         start, supply = perf_counter(), CacheSupply(store, key, is_exact)
-        plan = plans.build(key, plans.describe(key), supply)
+        is_graph = key.operator == nodes.OPERATOR
+        plan: Any = (
+            entries.rebuilt(key, supply)
+            if is_graph
+            else plans.build(key, plans.describe(key), supply)
+        )
         cost = perf_counter() - start
     if plan.nbytes + sum(part.nbytes for part in supply.parts if part.is_new) > room:
         return []
     store.create(key, lambda: plan, plan.nbytes, cost, parts=supply.parts)
-    weights.prepack(key, plan)
+    if not is_graph:
+        weights.prepack(key, plan)
     return [key]

@@ -2,127 +2,142 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.caching import context
-from primitive_cache.errors import UntraceableError
-from primitive_cache.torch import replacement, tracing
-from primitive_cache.torch.fusion import Compiler
+from primitive_cache.torch import capture, freezing, replacement, sources
+from primitive_cache.torch.capture import CapturedForward
 from primitive_cache.torch.replacement import LayerForward
-from primitive_cache.torch.steps import GraphForward
+from primitive_cache.torch.report import Report
 
 M = TypeVar("M", bound=nn.Module)
 
 _SUMMARY = "_primitive_cache_summary"
-_MOST_NAMES = 4
 # Between PyTorch's large buffers, an entry holds back several times its own size of heap.
 _PAR_SIZE = 384
+# A part with this share of the weights may be called by itself, as an encoder is by `generate`.
+_LARGE_PART = 0.2
+_OTHER_PRODUCTS = nn.Conv3d, nn.ConvTranspose3d, nn.RNNBase, nn.RNNCellBase, nn.Bilinear
 
 
-def optimize(model: M, *, inplace: bool = False, fuse: bool = True) -> M:
-    """Return a model whose convolutions and linear layers run on our operators and cache.
+def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool = False) -> M:
+    """Return a model that runs on our operators and cache.
 
     It keeps its class, modules and `state_dict`. Calls that we cannot answer exactly as PyTorch
-    would, such as those that need gradients, still go to PyTorch. With `fuse`, each part that
-    torch.fx can trace also absorbs batch normalization, residual adds and activations.
+    would, such as those that need gradients, still go to PyTorch. With `fuse`, the first call
+    captures the model, which then runs as whole plans. With `freeze`, the original weights of its
+    layers leave memory for a temporary file.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     library.load()  # A missing library or a bad variable should be an error now, not a slow model.
     context.current().set_par_size(_PAR_SIZE)
-    if not inplace:
-        model = cast(M, tracing.clone(model))
-    for module in model.modules():
-        if isinstance(vars(module).get("forward"), LayerForward | GraphForward):
-            del module.forward
-
+    model = model if inplace else _clone(model)
+    if freeze:
+        weights = (w for m in model.modules() if replacement.base_class(m) for w in _weights(m))
+        freezing.freeze((w for w in weights if w.is_cpu), _tensors(model))
+    _restore(model)
     notes: dict[str, list[str]] = {}
-    layers = set()
-    unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    for name, module in model.named_modules():
-        if base := replacement.base_class(module):
-            reason = (
-                "MultiheadAttention does not call it"
-                if module in unused
-                else replacement.obstacle(module)
-            )
-            note = (
-                f"left {base.__name__}, because {reason}" if reason else f"replaced {base.__name__}"
-            )
-            notes.setdefault(note, []).append(name)
-            if not reason:
-                layers.add(module)
-        elif isinstance(module, nn.Conv3d | nn.ConvTranspose3d):
-            notes.setdefault("left a 3-d convolution, which is not supported", []).append(name)
-
-    graphs = list(_fuse(model, "", layers, notes, set())) if fuse else []
-    forwards: list[Any] = [*map(LayerForward, layers), *graphs]
-    for forward in forwards:
-        forward.module.forward = forward
-    vars(model)[_SUMMARY] = text = (
-        "\n".join(_lines(notes)) or "found no convolution or linear layer"
+    layers, sizes = [], Counter[str]()
+    for name, module, reason in _products(model, fuse and capture.IS_AVAILABLE):
+        kind = (replacement.base_class(module) or type(module)).__name__
+        note = f"left {kind}, because {reason}" if reason else f"replaced {kind}"
+        notes.setdefault(note, []).append(name)
+        sizes[reason] += sum(weight.numel() for weight in _weights(module))
+        if replacement.base_class(module) and not replacement.obstacle(module) and not reason:
+            layers.append(module)
+    if fuse and not capture.IS_AVAILABLE:
+        notes["captured nothing, because that needs PyTorch 2.13"] = [""]
+    total = sizes.total()
+    vars(model)[_SUMMARY] = report = Report(notes, sizes.pop("", 0) / (total or 1))
+    for module in layers:
+        module.forward = LayerForward(module, report)
+    if fuse:
+        for module in model.modules():
+            if module is model or (
+                _count(module) >= _LARGE_PART * total and not isinstance(module, nn.ModuleList)
+            ):
+                capture.install(module, report)
+    vars(model)["__prepare_scriptable__"] = functools.partial(_scriptable, model)
+    cause = sizes.most_common(1)[0][0] if sizes else "it has no convolution or linear layer"
+    cure = (
+        "load it with dtype=torch.float32, on the CPU"
+        if "float32" in cause
+        else "see summary(model)"
     )
-    for graph in graphs:
-        graph.watch()
-    logging.getLogger("primitive_cache").info("%s", text)
+    report.warn_if_idle(cause, cure)
+    logging.getLogger("primitive_cache").info("%s", report)
     return model
 
 
-def _fuse(
-    module: nn.Module,
-    name: str,
-    layers: Collection[nn.Module],
-    notes: dict[str, list[str]],
-    seen: set[nn.Module],
-) -> Iterator[GraphForward]:
-    """Trace `module` whole, or else each of its children."""
-    if (
-        module in seen
-        or replacement.base_class(module)
-        or not any(m in layers for m in module.modules())
-    ):
-        return
-    seen.add(module)
-    prefix = f"{name}." if name else ""
-    try:
-        if "forward" in vars(module):
-            raise UntraceableError("its forward was replaced")
-        graph, arity = tracing.trace(module)
-    except UntraceableError as reason:
-        if type(module).forward is not nn.Module.forward:
-            notes.setdefault(f"did not fuse across {type(module).__name__}: {reason}", []).append(
-                name
-            )
-        for child_name, child in module.named_children():
-            yield from _fuse(child, prefix + child_name, layers, notes, seen)
-        return
-    compiler = Compiler(module, graph, layers)
-    fused = [chain for chain in compiler.chains.values() if chain.absorbed]
-    for chain in fused:
-        layer = replacement.base_class(chain.kernel.module).__name__
-        target = prefix + str(chain.nodes[0].target).partition(".")[2]
-        notes.setdefault(f"fused {' + '.join([layer, *chain.absorbed])}", []).append(target)
-    for function, *_ in compiler.standins.values():
-        notes.setdefault(f"replaced {function.__name__}", []).append(name)
-    if fused or compiler.relaid or compiler.standins:
-        yield GraphForward(module, compiler.compile(), arity)
+def _products(model: nn.Module, is_captured: bool) -> Iterator[tuple[str, nn.Module, str]]:
+    """Yield each module that multiplies by weights, and why it stays with PyTorch, if it does."""
+    unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    takes_bfloat16 = is_captured and "bfloat16" in OneDnn().dtypes()
+    for name, module in model.named_modules():
+        if module in unused:
+            yield name, module, "MultiheadAttention does not call it"
+        elif replacement.base_class(module):
+            is_short = {(w.dtype, w.is_cpu) for w in _weights(module)} == {(torch.bfloat16, True)}
+            is_planned = is_short and takes_bfloat16 and module is not model
+            yield name, module, "" if is_planned else replacement.obstacle(module) or ""
+        elif isinstance(module, (*_OTHER_PRODUCTS, nn.MultiheadAttention)):
+            yield name, module, f"{type(module).__name__} is not supported"
 
 
-def _lines(notes: dict[str, list[str]]) -> Iterator[str]:
-    for note, names in notes.items():
-        shown = [name or "the model itself" for name in Counter(names)]
-        more = f" and {len(shown) - _MOST_NAMES} more" * (len(shown) > _MOST_NAMES)
-        yield f"{note} [{len(shown)}]: {', '.join(shown[:_MOST_NAMES])}{more}"
+def _weights(module: nn.Module) -> list[torch.Tensor]:
+    given = module.parameters(recurse=not isinstance(module, nn.MultiheadAttention))
+    return [p for p in given if not nn.parameter.is_lazy(p)]
+
+
+def _count(module: nn.Module) -> int:
+    return sum(
+        w.numel() for m in module.modules() if replacement.base_class(m) for w in _weights(m)
+    )
+
+
+def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return (t for t in tensors if t.layout is torch.strided and not nn.parameter.is_lazy(t))
+
+
+def _clone(model: M, shares_weights: bool = False) -> M:
+    memo: dict[int, Any] = {id(t): t for t in _tensors(model)} if shares_weights else {}
+    for module in model.modules():  # `deepcopy` refuses what the older weight_norm leaves behind.
+        for value in vars(module).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    with torch.inference_mode(False):
+        return copy.deepcopy(model, memo)
+
+
+def _restore(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), LayerForward | CapturedForward):
+            del module.forward
+        vars(module).pop("__prepare_scriptable__", None)
+        vars(module).pop(_SUMMARY, None)
+
+
+def _scriptable(model: M) -> M:
+    """`torch.jit.script` gets the original modules, around the same tensors."""
+    _restore(plain := _clone(model, shares_weights=True))
+    return plain
 
 
 def summary(model: nn.Module) -> str:
-    """Say what `optimize` replaced and fused in this model, and what it left and why."""
+    """Say what share of this model runs on our kernels, and why any part or call does not."""
     if _SUMMARY not in vars(model):
         raise ValueError("this model did not come from optimize()")
     return str(vars(model)[_SUMMARY])
@@ -131,9 +146,7 @@ def summary(model: nn.Module) -> str:
 def repack(model: nn.Module) -> None:
     """Drop the packed weights, after a write that nothing announces, such as through `.data`."""
     for module in model.modules():
-        forward = vars(module).get("forward")
-        if isinstance(forward, LayerForward):
+        if isinstance(forward := vars(module).get("forward"), LayerForward):
             forward.kernel.forget()
-        elif isinstance(forward, GraphForward):
-            for kernel in forward.kernels:
-                kernel.forget()
+    for tensor in _tensors(model):
+        sources.repack(tensor)

@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as hooks
 from torch.nn.utils.weight_norm import WeightNorm
 
+GRADIENTS = "gradients are on", "call it under torch.inference_mode()"
+
 
 def is_plain(tensor: Any) -> bool:
     """Whether this is an ordinary float32 tensor on the CPU."""
@@ -25,7 +27,7 @@ def is_plain(tensor: Any) -> bool:
 def is_eager() -> bool:
     """Whether nothing casts, traces, transforms or watches the operators now."""
     return not (
-        torch.compiler.is_compiling()
+        torch.compiler.is_exporting()
         or torch.is_autocast_enabled("cpu")
         or torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
@@ -37,9 +39,18 @@ def is_eager() -> bool:
     )
 
 
-def may_train() -> bool:
-    """Whether gradients are on, outside `torch.compile`, which must not trace our bookkeeping."""
-    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+def interference() -> tuple[str, str | None]:
+    """Return why `is_eager` is false, and the cure if a user may have missed it."""
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on", "call it outside torch.autocast"
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+        return "all modules have a hook", "remove the global hook"
+    if torch._C._is_torch_function_mode_enabled() and not torch.compiler.is_exporting():
+        return (
+            "a mode such as torch.set_default_device sees every operation",
+            "call torch.set_default_device(None) first",
+        )
+    return "PyTorch traces or transforms it", None
 
 
 def weight_norm_hook(module: nn.Module) -> WeightNorm | None:
@@ -54,4 +65,14 @@ def has_hooks(module: nn.Module) -> bool:
     before = module._forward_pre_hooks
     return bool(
         module._forward_hooks or (before and (len(before) > 1 or not weight_norm_hook(module)))
+    )
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether a hook is the user's own. Those of transformers only collect outputs on request."""
+    hooked = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(
+        type(hook) is not WeightNorm
+        and not str(getattr(hook, "__module__", "")).startswith("transformers.")
+        for hook in hooked
     )

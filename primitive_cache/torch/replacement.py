@@ -1,4 +1,4 @@
-"""One PyTorch layer, perhaps with what follows it, on our operators."""
+"""One PyTorch layer on our operators, for calls that no plan answers."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.nn.utils import parametrizations
 
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.dispatch import arrays, call, checks
 from primitive_cache.dispatch.weights import Weights
+from primitive_cache.errors import RefusalError, UnsupportedError
 from primitive_cache.ir.key import ConvolutionOptions, LinearOptions
-from primitive_cache.torch import guards, training
+from primitive_cache.torch import freezing, guards, training
+from primitive_cache.torch.report import Report
 from primitive_cache.torch.sharing import share
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
@@ -99,12 +102,8 @@ class _State(NamedTuple):
 class Kernel:
     """Reads the module's parameters at each call, and packs them again when they have changed."""
 
-    def __init__(
-        self, module: nn.Module, norm: nn.Module | None = None, activation: Any = None
-    ) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
-        self.norm: Any = norm
-        self.activation = activation
         self.is_convolution = isinstance(module, _CONVOLUTIONS)
         self._state: _State | None = None
 
@@ -116,7 +115,7 @@ class Kernel:
 
     def expect_training(self) -> None:
         """Drop every packed copy, in any kernel, of those of our tensors that need gradients."""
-        tensors = [*(sources(self.module) or ()), *(self.norm.parameters() if self.norm else ())]
+        tensors = sources(self.module) or ()
         if trained := [t for t in tensors if isinstance(t, Tensor) and t.requires_grad]:
             training.expire(trained)
             self.forget()
@@ -130,49 +129,37 @@ class Kernel:
             state.weight_is_channels_last if state else is_channels_last(self.module.weight)
         )
 
-    def run(
-        self, x: Any, residual: Any = None, *, channels_last: bool | None = None
-    ) -> Tensor | None:
-        """Return the result, or None for a call that must go to PyTorch.
-
-        A convolution's result has the layout that PyTorch's would, unless `channels_last` is given.
-        """
-        module, operands = self.module, (x,) if residual is None else (x, residual)
-        tensors = sources(module)
-        if tensors is None or not all(map(guards.is_plain, operands)) or guards.has_hooks(module):
-            return None
-        if self.norm is not None:
-            if x.dim() != len(module.kernel_size) + 2:
-                return None
-            tensors += (*self.norm._parameters.values(), *self.norm._buffers.values())
+    def run(self, x: Any) -> Tensor:
+        """Return the result, in the layout that PyTorch's would have."""
+        module, tensors = self.module, sources(self.module)
+        if tensors is None or guards.has_hooks(module):
+            raise RefusalError("a layer has hooks or a parametrization")
         tensors = [tensor for tensor in tensors if tensor is not None]
-        if torch.is_grad_enabled() and any(
-            tensor.requires_grad for tensor in (*operands, *tensors)
+        if not all(map(guards.is_plain, (x, *tensors))):
+            raise RefusalError("a layer's tensors are not plain float32 on the CPU")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *tensors)):
+            raise RefusalError(guards.GRADIENTS[0])
+        if any(map(Tensor.is_inference, tensors)) or not all(map(Tensor.numel, tensors)):
+            raise RefusalError("a layer's weights are empty, or were made in inference mode")
+        if self.is_convolution and module.padding_mode != "zeros":
+            x = functional.pad(x, module._reversed_padding_repeated_twice, module.padding_mode)
+        state = self._current(tensors)
+        weights, copies = state.weights, len(state.weights.packed)
+        if self.is_convolution and not self.keeps_channels_last(
+            is_channels_last(x[None] if x.dim() == 3 else x)
         ):
-            return None
+            weights = state.row_major
+        follow_thread_count()
         try:
-            state = self._current(tensors)
-            if state is None:
-                return None
-            weights = state.weights
-            if self.is_convolution:
-                if module.padding_mode != "zeros":
-                    x = functional.pad(
-                        x, module._reversed_padding_repeated_twice, module.padding_mode
-                    )
-                if channels_last is None:
-                    channels_last = self.keeps_channels_last(
-                        is_channels_last(x[None] if x.dim() == 3 else x)
-                    )
-                weights = weights if channels_last else state.row_major
-            follow_thread_count()
-            return torch.from_numpy(
-                call.run_layer(weights, share(x), None if residual is None else share(residual))
-            )
-        except (ValueError, TypeError, RuntimeError, BufferError):
-            return None  # PyTorch either can do it, or raises the error that its users expect.
+            result = call.run_layer(weights, share(x))
+        except (ValueError, UnsupportedError, BufferError) as error:
+            # PyTorch either can do it, or raises the error that its users expect.
+            raise RefusalError(f"a layer refuses its input ({error})") from None
+        if len(weights.packed) != copies:
+            freezing.releaser(tensors[0])()
+        return torch.from_numpy(result)
 
-    def _current(self, tensors: list[Tensor]) -> _State | None:
+    def _current(self, tensors: list[Tensor]) -> _State:
         module = self.module
         stamp: list[Any] = [(id(tensor), tensor._version, tensor.data_ptr()) for tensor in tensors]
         if self.is_convolution:
@@ -192,8 +179,6 @@ class Kernel:
         if state is None or state.stamp != stamp or state.watch.now != state.watch.then:
             del state
             self._state = None  # Free the old copy before the new one is made.
-            if not all(guards.is_plain(t) or t.dtype is torch.int64 for t in tensors):
-                return None
             self._state = state = self._load(stamp, tensors)
         return state
 
@@ -203,16 +188,13 @@ class Kernel:
         hook = guards.weight_norm_hook(module)
         weight, bias = hook.compute_weight(module) if hook else module.weight, module.bias
         was_channels_last = is_channels_last(weight)
-        if self.norm is not None:
-            weight, bias = _fold(module, weight, bias, self.norm)
-        owned = self.norm is not None or "weight" not in module._parameters
+        owned = "weight" not in module._parameters
         if not self.is_convolution and not isinstance(module, nn.Linear):
             weight = weight.T  # GPT-2 stores (in, out).
-        activation = checks.plain(self.activation)
         options = (
-            ConvolutionOptions(checks.plain(stamp[-1]), activation, packed=True)
+            ConvolutionOptions(checks.plain(stamp[-1]), packed=True)
             if self.is_convolution
-            else LinearOptions(activation, packed=True)
+            else LinearOptions(packed=True)
         )
         array = share(weight.detach())  # `swap_tensors` refuses a parameter that we refer to.
         if not array.transpose(np.argsort(array.strides)).flags.f_contiguous:
@@ -222,17 +204,6 @@ class Kernel:
         row_major = weights.for_row_major_results()
         held = [*tensors, *(tensor.detach() for tensor in tensors)]
         return _State(stamp, held, watch, weights, row_major, was_channels_last)
-
-
-def _fold(module: Any, weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
-    scale = torch.rsqrt(norm.running_var + norm.eps) * (1 if norm.weight is None else norm.weight)
-    shift = ((0 if bias is None else bias) - norm.running_mean) * scale
-    groups, ones = module.groups, [1] * (weight.dim() - 2)
-    shape = (
-        (groups, 1, weight.shape[1]) if module.transposed else (groups, len(weight) // groups, 1)
-    )
-    scaled = weight.reshape(groups, -1, *weight.shape[1:]) * scale.view(*shape, *ones)
-    return scaled.flatten(0, 1), shift if norm.bias is None else shift + norm.bias
 
 
 def follow_thread_count() -> None:
@@ -246,15 +217,36 @@ def follow_thread_count() -> None:
 class LayerForward:
     """Stands in for a layer's `forward`, as an attribute of the instance."""
 
-    def __init__(self, module: nn.Module) -> None:
+    report = Report()  # For one that was saved in the first form.
+
+    def __init__(self, module: nn.Module, report: Report) -> None:
         self.module = module
         self.kernel = Kernel(module)
+        self.report = report
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and guards.is_eager():
-            result = self.kernel.run(args[0])
-            if result is not None:
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` asks for this."""
+        return type(self.module).forward.__code__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if is_dynamo_compiling():
+            return type(module).forward(module, *args, **kwargs)
+        reason: tuple[str, str | None] = "a layer got further arguments", None
+        if not guards.is_eager():
+            reason = guards.interference()
+        elif len(args) == 1 and not kwargs:
+            try:
+                result = self.kernel.run(args[0])
+            except RefusalError as refusal:
+                is_curable = str(refusal) == guards.GRADIENTS[0] and not module.training
+                reason = guards.GRADIENTS if is_curable else (str(refusal), None)
+            else:
+                self.report.layer_calls += 1
                 return result
-        if guards.may_train():
+        if torch.is_grad_enabled():
             self.kernel.expect_training()
-        return type(self.module).forward(self.module, *args, **kwargs)
+        result = type(module).forward(module, *args, **kwargs)
+        self.report.fell_back(*reason)
+        return result

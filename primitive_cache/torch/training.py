@@ -31,17 +31,21 @@ class Watch:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._storages = [tensor.untyped_storage() for tensor in tensors]
-        counters = [_counters.setdefault(storage, [0]) for storage in self._storages]
-        samples = [_sample(t) for t in tensors if t.is_floating_point() and t.numel()]
+        counters = list(map(counter_of, tensors))
+        samples = [sample(t) for t in tensors if t.is_floating_point() and t.numel()]
         self.now = [*counters, *samples]
         self.then = [*map(list, counters), *map(bytes, samples)]
-        for tensor in tensors:
-            hooks = tensor._post_accumulate_grad_hooks or {}
-            if tensor.requires_grad and tensor.is_leaf and _after_backward not in hooks.values():
-                tensor.register_post_accumulate_grad_hook(_after_backward)  # type: ignore[no-untyped-call]
 
 
-def _sample(tensor: Tensor) -> memoryview:
+def counter_of(tensor: Tensor) -> list[int]:
+    """Return a list whose number grows when training may have changed the tensor."""
+    hooks = tensor._post_accumulate_grad_hooks or {}
+    if tensor.requires_grad and tensor.is_leaf and _after_backward not in hooks.values():
+        tensor.register_post_accumulate_grad_hook(_after_backward)  # type: ignore[no-untyped-call]
+    return _counters.setdefault(tensor.untyped_storage(), [0])
+
+
+def sample(tensor: Tensor) -> memoryview:
     """Return a view of the element that a step by hand would change most, or else of the first.
 
     Nothing announces such a step, which may come long after its `backward`.
@@ -54,8 +58,10 @@ def _sample(tensor: Tensor) -> memoryview:
 
 def expire(tensors: Iterable[Tensor]) -> None:
     """End every watch on the memory of these tensors."""
-    for tensor in filter(guards.is_plain, tensors):
-        with suppress(RuntimeError):  # Inside a `torch.func` transform it has no storage.
+    for tensor in (t for t in tensors if t.layout is torch.strided):
+        with suppress(
+            RuntimeError, ValueError
+        ):  # Inside a `torch.func` transform it has no storage.
             if counter := _counters.get(tensor.untyped_storage()):
                 counter[0] += 1
 

@@ -71,5 +71,6 @@ def test_saved_models_answer_as_eager_and_on_our_kernels(release):
     fused, unfused = torch.load(release / "models.pt", weights_only=False)
     (eager := releases.model()).load_state_dict(fused.state_dict())
     assert "fused Conv2d + batch norm + activation" in summary(fused)
-    for stored, ours in ((fused, 6), (unfused, 4)):
+    planned = "[conv+relu max_pool conv+add conv mul gelu linear]"
+    for stored, ours in ((fused, planned), (unfused, "conv conv conv linear")):
         compare(stored, eager, torch.randn(2, 4, 6, 6), ours=ours)

@@ -1,10 +1,11 @@
-from unittest import mock
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
 import primitive_cache as pc
 from primitive_cache.caching import events
+from primitive_cache.graph import nodes
 
 
 def lookups():
@@ -19,38 +20,49 @@ def assert_same(result, expected):
         assert [result.stride(axis) for axis in long] == [expected.stride(axis) for axis in long]
 
 
-def compare(fast, model, *inputs, ours):
-    """Both answer alike, treat their inputs alike, and `ours` of the calls went through our cache."""
-    before, copies = lookups(), [x.clone() for x in inputs]
-    with torch.no_grad():
-        assert_same(fast(*copies), model(*(others := [x.clone() for x in inputs])))
-    assert_same(copies, others)
-    assert lookups() - before == ours
+@contextmanager
+def running():
+    """Collect the name of each operation that our kernels run, alone or in a plan."""
+    names = []
 
-
-def steps(model, *inputs):
-    """Call a model, and name what each of our kernels did, and each batch norm that PyTorch ran."""
-    names, batch_norm = [], nn.functional.batch_norm
+    def name(op, inputs, options):
+        if op in ("convolution", "linear"):
+            parts = op.removesuffix("olution"), inputs[3] is not None and "add"
+            return "+".join(filter(None, (*parts, options[-1] and options[-1][0])))
+        return options[0] if op in ("unary", "binary") else op
 
     class Namer(events.Listener):
         def executed(self, key, start, end):
-            parts = [key.operator.removesuffix("olution")]
-            if key.operator in ("convolution", "linear"):
-                activation = key.options.activation
-                parts += ["add"] * (key.operands[3] is not None)
-                parts.append(activation[0] if isinstance(activation, tuple) else activation)
-            names.append("+".join(filter(None, parts)))
-
-    def unfolded(*args, **kwargs):
-        names.append("torch_norm")
-        return batch_norm(*args, **kwargs)
+            if key.operator != "graph":
+                names.append(key.operator.removesuffix("olution"))
+                return
+            rows = nodes.rows_of(key.options[0])
+            idle = "input", "weight", "output", *nodes.VIEWS
+            names.append(f"[{' '.join(name(*row) for row in rows if row.op not in idle)}]")
 
     events.listeners.append(namer := Namer())
     try:
-        with mock.patch.object(nn.functional, "batch_norm", unfolded), torch.no_grad():
-            model(*(x.clone() for x in inputs))
+        yield names
     finally:
         events.listeners.remove(namer)
+
+
+def compare(fast, model, *inputs, ours):
+    """Both answer alike and treat their inputs alike. Our kernels ran `ours` products, or so named."""
+    copies = [x.clone() for x in inputs]
+    with torch.no_grad():
+        with running() as names:
+            result = fast(*copies)
+        assert_same(result, model(*(others := [x.clone() for x in inputs])))
+    assert_same(copies, others)
+    ran = " ".join(names)
+    assert (ran if isinstance(ours, str) else ran.count("conv") + ran.count("linear")) == ours, ran
+
+
+def steps(model, *inputs):
+    """Call a model, and name what our kernels did. Each plan stands in brackets."""
+    with running() as names, torch.no_grad():
+        model(*(x.clone() for x in inputs))
     return " ".join(names)
 
 

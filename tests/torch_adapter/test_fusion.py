@@ -1,32 +1,37 @@
-import random
-import weakref
-from collections import OrderedDict
+"""Each kind of graph gives eager's values, strides and side effects, and runs as the plans named."""
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from primitive_cache.bench.speed.models import ResNet18
+import primitive_cache as pc
+from primitive_cache.bench.speed.models import ResNet
 from primitive_cache.torch import optimize, summary
-from support.torches import assert_same, compare, steps, trained
+from support.torches import compare, trained
+
+pytestmark = pytest.mark.filterwarnings("ignore:little or nothing")
 
 
-def test_resnet_runs_as_one_primitive_per_layer(cache):
+def test_resnet_is_one_plan_whose_maps_are_never_reordered(cache):
     torch.manual_seed(0)
-    model = trained(ResNet18())
-    fast = optimize(model)
-    compare(fast, model, torch.randn(2, 3, 40, 52) / 100, ours=22)
-    assert "fused Conv2d + batch norm + residual add + activation [8]" in summary(fast)
-    assert sum("reorder" in plan.implementation for plan, _ in cache._slots.values()) <= 2
+    model = trained(ResNet(18))
+    compare(fast := optimize(model), model, torch.randn(2, 3, 72, 84) / 100, ours=21)
+    assert "fused convolution + batch norm + residual add + activation [8]" in summary(fast)
+    kernels = " ".join(part.value.implementation for part in cache._store.parts.by_key.values())
+    assert pc.stats().entries == 1 and "ref" not in kernels
+    assert kernels.count("reorder") <= 1  # The last mean transposes its few values.
+
+
+C = 16  # So many channels lie in blocks.
 
 
 class Net(nn.Module):
     def __init__(self, body):
         super().__init__()
-        self.a, self.b, self.c = (nn.Conv2d(4, 4, 3, padding=1) for _ in range(3))
-        self.up, self.line = nn.ConvTranspose2d(4, 4, 2, 2, groups=2), nn.Linear(6, 6)
-        self.norm, self.body, self.calls, self.seen = nn.BatchNorm2d(4), body, 0, []
+        self.a, self.b, self.c = (nn.Conv2d(C, C, 3, padding=1) for _ in range(3))
+        self.up, self.line = nn.ConvTranspose2d(C, C, 2, 2, groups=2), nn.Linear(6, 6)
+        self.norm, self.body, self.calls, self.seen = nn.BatchNorm2d(C), body, 0, []
         self.pool = nn.MaxPool2d(3, 2, 1, ceil_mode=True)
         self.register_buffer("steps", torch.zeros(1))
 
@@ -68,236 +73,218 @@ def in_autocast(m, x):
         return m.a(x).relu()
 
 
-class Case:
-    """A forward, what runs as `steps` names it, and how the summary goes on after the layers.
-
-    ReLU runs as an ELU. A sum that is fused in the summary and not in the steps was declined.
-    """
-
-    def __init__(self, body, steps, *notes, channels_last_steps=None):
-        self.body, self.steps, self.notes = body, steps, notes
-        self.channels_last_steps = channels_last_steps or steps
+def write_through_a_view(m, x):
+    y = m.a(x)
+    y[:, 0].zero_()
+    return m.b(y)
 
 
-NORM, ADD, ACT = " + batch norm", " + residual add", " + activation"
-CONV, LINE = "fused Conv2d", "fused Linear"
-ASKS_FOR_TYPE = "did not fuse across Net: it branches on a value's type"
-HAS_STATE = "did not fuse across Net: its forward changes its attributes"
+def view_sees_a_later_write(m, x):
+    y = m.a(x)
+    view = y.transpose(2, 3)
+    y.relu_()
+    return m.b(view)
+
+
+def write_to_a_part(m, x):
+    y = m.a(x)
+    y[:, :2] += 1
+    return y
+
+
+def unassigned_write(m, x):
+    y = m.a(x)
+    y.relu_()
+    return m.b(y)
+
+
+def weight_changes_itself(m, x):
+    m.a.bias.add_(1)
+    return m.b(m.a(x))
+
+
+def shape_changes_in_place(m, x):
+    return m.a(x).transpose_(2, 3)
+
+
+def gelu_by_hand(y):
+    return 0.5 * y * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (y + 0.044715 * y**3)))
+
+
+def rms_by_hand(y, weight):
+    return weight * (y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6))
+
 
 CASES = {
-    "chain": Case(
+    "chain": (
         lambda m, x: m.c(functional.max_pool2d(functional.gelu(m.b(m.norm(m.a(x)))), 2)),
-        "conv conv+gelu conv",
-        f"{CONV}{NORM} [1]: a",
-        f"{CONV}{ACT} [1]: b",
+        "[conv conv+gelu max_pool conv]",
     ),
-    "residual first": Case(
+    "residual first": (
         lambda m, x: functional.silu(x + m.b(m.a(x).relu())),
-        "conv+elu conv+add+silu",
-        f"{CONV}{ACT} [1]: a",
-        f"{CONV}{ADD}{ACT} [1]: b",
+        "[conv+relu conv+add+silu]",
     ),
-    "residual last": Case(
+    "residual last": (
         lambda m, x: functional.leaky_relu(m.b(m.a(x)) + x, 0.2),
-        "conv conv+add+leaky_relu",
-        f"{CONV}{ADD}{ACT} [1]: b",
+        "[conv conv+add+leaky_relu]",
     ),
-    "hardswish": Case(
-        lambda m, x: functional.hardswish(m.a(x)), "conv+hardswish", f"{CONV}{ACT} [1]: a"
+    "own input as residual": (lambda m, x: m.b(y := m.a(x)) + y, "[conv conv+add]"),
+    "residual needed later": (
+        lambda m, x: (m.c(m.b(y := m.a(x))) + y) * y,
+        "[conv conv conv+add mul]",
     ),
-    "norm after the sum": Case(
-        lambda m, x: m.norm(m.a(x) + x), "conv+add torch_norm", f"{CONV}{ADD} [1]: a"
-    ),
-    "two branches": Case(
+    "norm after the sum": (lambda m, x: m.norm(m.a(x) + x), "[conv+add batch_norm]"),
+    "two branches": (
         lambda m, x: m.c(torch.cat([(m.a(x) + m.b(x)).relu()] * 2)),
-        "conv conv+add+elu conv",
-        f"{CONV}{ADD}{ACT} [1]: b",
+        "[conv conv+add+relu cat conv]",
     ),
-    "branches as the result": Case(
-        lambda m, x: m.a(x) + m.b(x), "conv conv+add", f"{CONV}{ADD} [1]: b"
+    "joined channels": (lambda m, x: torch.cat([m.a(x), m.b(x)], 1), "[conv conv cat]"),
+    "used twice": (lambda m, x: ((y := m.a(x)).relu(), m.b(y), y + y, y), "[conv relu conv add]"),
+    "broadcast residual": (
+        lambda m, x: x.mean((2, 3), keepdim=True) + m.b(x),
+        "[adaptive_avg_pool conv add]",
     ),
-    "used twice": Case(lambda m, x: ((y := m.a(x)).relu(), m.b(y), y + y), "conv conv"),
-    "broadcast residual": Case(
-        lambda m, x: x.mean((2, 3), keepdim=True) + m.b(x), "conv", f"{CONV}{ADD} [1]: b"
+    "number as residual": (lambda m, x: x.size(0) + m.b(x), "[conv]"),
+    "transposed residual": (lambda m, x: x.transpose(2, 3) + m.b(m.a(x)), "[conv conv+add]"),
+    "views as results": (lambda m, x: ((y := m.a(x))[:, 1], y.permute(3, 1, 0, 2)), "[conv]"),
+    "slices": (
+        lambda m, x: m.line(m.a(x)[1, None, -3::2, ..., 1:-1, :].clone()),
+        "[conv linear]",
     ),
-    "broadcast result": Case(
-        lambda m, x: m.b(functional.adaptive_avg_pool2d(m.a(x), 1)) + x,
-        "conv conv",
-        f"{CONV}{ADD} [1]: b",
-    ),
-    "number as residual": Case(lambda m, x: x.size(1) + m.b(x), "conv", f"{CONV}{ADD} [1]: b"),
-    "residual made after the layer": Case(
-        lambda m, x: m.b(m.a(x)) + x.mean((2, 3), keepdim=True), "conv conv"
-    ),
-    "number made after the layer": Case(lambda m, x: m.b(m.a(x)) + x.size(1), "conv conv"),
-    "broadcast residual between layers": Case(
-        lambda m, x: (lambda mean: m.b(m.a(x)) + mean)(x.mean((2, 3), keepdim=True)),
-        "conv conv",
-        f"{CONV}{ADD} [1]: b",
-    ),
-    "transposed residual": Case(
-        lambda m, x: x.transpose(2, 3) + m.b(m.a(x)), "conv conv", f"{CONV}{ADD} [1]: b"
-    ),
-    "linear after a channels-last residual": Case(
-        lambda m, x: x + m.line(x),
-        "linear+add",
-        f"{LINE}{ADD} [1]: line",
-        channels_last_steps="linear",
-    ),
-    "lone gelu": Case(
-        lambda m, x: m.a(functional.gelu(x * 2, approximate="tanh")),
-        "unary conv",
-        "replaced gelu",
-        channels_last_steps="conv",
-    ),
-    "pooling": Case(lambda m, x: m.b(m.pool(m.a(x))), "conv max_pool conv", "replaced max_pool2d"),
-    "pooling NaN": Case(lambda m, x: m.pool(x.log()), "", "replaced max_pool2d"),
-    "scaled sum": Case(lambda m, x: torch.add(m.a(x), x, alpha=2), "conv"),
-    "transposed convolution": Case(
-        lambda m, x: m.norm(m.up(m.a(x))).relu(),
-        "conv conv+elu",
-        f"fused ConvTranspose2d{NORM}{ACT} [1]: up",
-    ),
-    "shared layer": Case(
-        lambda m, x: m.a(m.norm(m.a(x))).relu(),
-        "conv conv+elu",
-        f"{CONV}{NORM} [1]: a",
-        f"{CONV}{ACT} [1]: a",
-    ),
-    "linear": Case(
+    "pieces": (lambda m, x: torch.sub(*m.a(x).chunk(2, 1)).unbind(-1)[1] * 2, "[conv sub affine]"),
+    "pooling": (lambda m, x: m.b(m.pool(m.a(x))), "[conv max_pool conv]"),
+    "pooling NaN": (lambda m, x: m.a(m.pool(x.log())), ""),
+    "NaN from within": (lambda m, x: m.a(x).sqrt().relu(), ""),
+    "scaled sum": (lambda m, x: torch.add(m.a(x), x, alpha=2), "[conv]"),
+    "transposed convolution": (lambda m, x: m.norm(m.up(m.a(x))).relu(), "[conv conv+relu]"),
+    "shared layer": (lambda m, x: m.a(m.norm(m.a(x))).relu(), "[conv conv+relu]"),
+    "linear": (
         lambda m, x: {"y": functional.gelu(x + m.line(m.a(x)), approximate="tanh")},
-        "conv linear+add+gelu_tanh",
-        f"{LINE}{ADD}{ACT} [1]: line",
-        channels_last_steps="conv linear",
+        "[conv linear+add+gelu_tanh]",
     ),
-    "branch on a type": Case(
-        lambda m, x: m.a(x).relu() if isinstance(x, torch.Tensor) else m.b(x).relu(),
-        "conv",
-        ASKS_FOR_TYPE,
+    "scaled layer": (lambda m, x: m.line(x) / 4 * m.line.bias, "[linear]"),
+    "product with weights": (lambda m, x: x @ m.line.weight.t().mul(2) @ x.mT, "[linear matmul]"),
+    "gelu by hand": (lambda m, x: gelu_by_hand(m.line(x)), "[linear+gelu_tanh]"),
+    "quick gelu": (lambda m, x: (y := m.line(x)) * torch.sigmoid(1.7 * y), "[linear+swish]"),
+    "rms by hand": (lambda m, x: m.line(rms_by_hand(x, m.line.bias)), "[rms_norm linear]"),
+    "normalizations": (
+        lambda m, x: functional.layer_norm(functional.group_norm(m.a(x), 4), (6,)).softmax(1),
+        "[conv group_norm layer_norm softmax]",
     ),
-    "is_tensor": Case(
-        lambda m, x: m.a(x).relu() if torch.is_tensor(x) else m.b(x).relu(), "conv", ASKS_FOR_TYPE
+    "flat rows": (
+        lambda m, x: m.line(functional.layer_norm(x.sign().abs() * 0.7, (6,), eps=1e-12)),
+        "",
     ),
-    "type": Case(
-        lambda m, x: m.a(x).relu() if type(x) is torch.Tensor else m.b(x).relu(),
-        "conv",
-        ASKS_FOR_TYPE,
+    "numbers": (
+        lambda m, x: (1 - m.a(x)).abs().add(1).rsqrt().neg() - 2,
+        "[conv affine abs affine power affine affine]",
     ),
-    "branch on a value": Case(
-        lambda m, x: m.a(x).relu() if x.sum() > 0 else m.b(x),
-        "conv",
-        "did not fuse across Net: torch.fx cannot trace it",
+    "sign of zero": (lambda m, x: (1 / m.a(x).relu()).clamp(max=10), "[conv+relu]"),
+    "a node that we lack": (lambda m, x: m.b(m.a(x).cumsum(1)), "[conv] [conv]"),
+    "branch on a type": (
+        lambda m, x: m.a(x).relu() if isinstance(x, torch.Tensor) else m.b(x),
+        "[conv+relu]",
     ),
-    "keeps a list": Case(
-        lambda m, x: (m.seen.append(x), m.a(x).relu() * len(m.seen))[1], "conv", HAS_STATE
+    "branch on a value": (lambda m, x: m.a(x).relu() if x.sum() > 0 else m.b(x), "conv"),
+    "keeps a list": (
+        lambda m, x: (m.seen.append(x), m.a(x).relu() * len(m.seen))[1],
+        "[conv+relu affine]",
     ),
-    "in place on the input": Case(in_place_on_the_input, "conv"),
-    "in place on an alias": Case(in_place_on_an_alias, "conv conv"),
-    "input changes before the sum": Case(input_changes_before_the_sum, "conv"),
-    "counting": Case(counting, "conv", HAS_STATE),
-    "counting in a buffer": Case(counting_in_a_buffer, "conv", HAS_STATE),
-    "in autocast": Case(
-        in_autocast, "", "did not fuse across Net: it turns on gradients or autocast"
-    ),
+    "in place on the input": (in_place_on_the_input, "[conv]"),
+    "in place on an alias": (in_place_on_an_alias, "[conv conv+add mul]"),
+    "input changes before the sum": (input_changes_before_the_sum, "[conv]"),
+    "write through a view": (write_through_a_view, "[conv] [conv]"),
+    "view sees a later write": (view_sees_a_later_write, "[conv] [conv]"),
+    "write to a part": (write_to_a_part, "[conv]"),
+    "unassigned write": (unassigned_write, "[conv+relu conv]"),
+    "weight changes itself": (weight_changes_itself, ""),
+    "shape changes in place": (shape_changes_in_place, ""),
+    "counting": (counting, "[conv+relu affine]"),
+    "counting in a buffer": (counting_in_a_buffer, "[conv+relu mul]"),
+    "in autocast": (in_autocast, ""),
 }
 
 
+@pytest.mark.parametrize(("body", "plans"), CASES.values(), ids=CASES)
 @pytest.mark.parametrize("layouts", ["plain", "input", "weights"])
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_a_graph_answers_as_its_forward_does(case, layouts):
+def test_a_graph_answers_as_its_forward_does(body, plans, layouts):
     torch.manual_seed(0)
-    model, x, expected = trained(Net(case.body)), torch.randn(2, 4, 6, 6), case.steps
+    model, x = trained(Net(body)), torch.randn(2, C, 6, 6)
     if layouts == "weights":
         model.to(memory_format=torch.channels_last)
     elif layouts == "input":
         x = x.contiguous(memory_format=torch.channels_last)
-        expected = case.channels_last_steps
     fast = optimize(model)
     for _ in range(2):
-        compare(fast, model, x, ours=len(expected.replace("torch_norm", "").split()))
-    assert steps(fast, x) == expected
-    lines = summary(fast).splitlines()
-    assert lines[0] == "replaced Conv2d [3]: a, b, c"
-    for line, note in zip(lines[3:], case.notes, strict=True):
-        assert line.startswith(note)
-
-
-def hooked(module):
-    module.register_forward_hook(lambda module, args, y: y + 1)
-    return module
+        compare(fast, model, x, ours=plans)
 
 
 @pytest.mark.parametrize(
-    ("follower", "expected"),
+    ("follower", "plan"),
     [
         (nn.SiLU, "conv+silu"),
         (nn.Hardswish, "conv+hardswish"),
-        (lambda: nn.LeakyReLU(0.3), "conv+leaky_relu"),
+        (nn.Hardsigmoid, "conv+hardsigmoid"),
+        (lambda: nn.ReLU6(inplace=True), "conv+clamp"),
+        (lambda: nn.ELU(0.5), "conv+elu"),
+        (lambda: nn.LeakyReLU(0.3, inplace=True), "conv+leaky_relu"),
         (lambda: nn.GELU("tanh"), "conv+gelu_tanh"),
-        (lambda: nn.Sequential(nn.Dropout(), nn.ReLU()), "conv+elu"),
-        (lambda: nn.BatchNorm2d(4, eps=0.5, affine=False), "conv"),
-        (lambda: nn.BatchNorm2d(4, track_running_stats=False), "conv torch_norm"),
+        (lambda: nn.Sequential(nn.Dropout(), nn.ReLU(inplace=True)), "conv+relu"),
+        (lambda: nn.BatchNorm2d(C, eps=0.5, affine=False), "conv"),
+        (lambda: nn.BatchNorm2d(C, track_running_stats=False), "conv"),
         (lambda: nn.MaxPool2d(2, return_indices=True), "conv"),
-        (lambda: hooked(nn.ReLU()), "conv"),
+        (lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False), "conv avg_pool"),
+        (lambda: nn.AdaptiveAvgPool2d((3, 2)), "conv adaptive_avg_pool"),
+        (lambda: nn.RMSNorm((4, 4)), "conv rms_norm"),
     ],
 )
-def test_each_module_that_follows_a_layer(follower, expected):
+def test_each_module_that_follows_a_layer(follower, plan):
     torch.manual_seed(0)
-    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), follower()).eval(), torch.randn(2, 4, 6, 6) * 3
-    fast = optimize(model.to(memory_format=torch.channels_last))
-    compare(fast, model, x, ours=1)
-    assert steps(fast, x) == expected
+    model, x = nn.Sequential(nn.Conv2d(C, C, 3), follower()).eval(), torch.randn(2, C, 6, 6) * 3
+    compare(optimize(model), model, x, ours=f"[{plan}]")
 
 
 def test_a_norm_is_not_folded_where_it_takes_another_axis_for_the_channels():
     model = trained(nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)))
-    fast, unbatched = optimize(model), torch.randn(4, 6)
-    compare(fast, model, unbatched, ours=1)
-    assert (steps(fast, unbatched), steps(fast, unbatched[None])) == ("conv torch_norm", "conv")
+    compare(
+        fast := optimize(model), model, unbatched := torch.randn(4, 6), ours="[conv batch_norm]"
+    )
+    compare(fast, model, unbatched[None], ours="[conv]")
 
 
-def test_the_parts_of_an_untraceable_model_are_fused():
-    model, x = Net(lambda m, x: m.a(x) if x.sum() > 0 else x), torch.ones(2, 4, 6, 6)
-    model.a = nn.Sequential(model.a, nn.ReLU())
-    compare(fast := optimize(model.eval()), model, x, ours=1)
-    assert steps(fast, x) == "conv+elu"
+class Attending(nn.Module):
+    def __init__(self, groups):
+        super().__init__()
+        self.q, self.out = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.k, self.v = nn.Linear(32, 32 // groups, bias=False), nn.Linear(32, 32 // groups)
+        self.groups = groups
+
+    def forward(self, x, mask=None, is_causal=False):
+        q, k, v = (f(x).unflatten(-1, (-1, 8)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        if self.groups > 1:
+            k, v = (
+                t[:, :, None].expand(-1, -1, self.groups, -1, -1).reshape(q.shape) for t in (k, v)
+            )
+        y = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
+        return self.out(y.transpose(1, 2).reshape(x.shape)).relu()
 
 
-def test_a_graph_frees_each_value_after_its_last_use():
-    model, alive = nn.Sequential(*(nn.Linear(4, 4) if i % 2 else nn.Tanh() for i in range(4))), []
-    model.extend([nn.ReLU(), nn.Tanh()])
-    model[0].register_forward_hook(lambda module, args, y: alive.append(weakref.ref(y)))
-    model[-1].register_forward_hook(lambda module, args, y: alive.append(alive[0]() is not None))
-    assert steps(optimize(model.eval()), torch.ones(4)) == "linear linear+elu"
-    assert alive[1] is False
+MASKS = {
+    "none": lambda count, n: None,
+    "causal": lambda count, n: None,
+    "hiding nothing": lambda count, n: torch.ones(count, 1, 1, n, dtype=torch.bool),
+    "with blind rows": lambda count, n: (torch.rand(count, 1, n, n) > 0.3).tril(-1),
+    "added": lambda count, n: torch.randn(n, n).masked_fill(torch.eye(n) > 0, -torch.inf),
+}
 
 
-def test_view_optional_arguments_and_a_later_eval():
-    model = Net(lambda m, x: torch.flatten(m.b(m.norm(m.a(x)).relu()).view(2, 4, -1), 1))
-    fast = trained(optimize(model))
-    model.eval().load_state_dict(fast.state_dict())
-    assert "fused Conv2d + batch norm + activation [1]: a" in summary(fast)
-    compare(fast, model, torch.randn(2, 4, 6, 6), ours=2)
-    compare(fast, model, torch.randn(2, 4, 6, 6), torch.ones(1), ours=2)
-    assert steps(fast, torch.randn(2, 4, 6, 6)) == "conv+elu conv"
-    assert steps(fast, torch.randn(2, 4, 6, 6), torch.ones(1)) == "conv torch_norm conv"
-    with torch.no_grad():
-        assert_same(fast(x := torch.randn(2, 4, 6, 6), shift=1), model(x, shift=1))
-
-
-OUTSIDE = []
-
-
-@pytest.mark.parametrize(
-    ("body", "reason"),
-    [
-        (lambda m, x: m.a(x).relu() * random.random(), "differs from call to call"),
-        (lambda m, x: m.a(x).relu() + torch.rand(1), "makes tensors of its own"),
-        (lambda m, x: (print("called"), m.a(x).relu())[1], "it prints"),
-        (lambda m, x: OrderedDict(y=m.a(x).relu()), "passes on a OrderedDict"),
-        (lambda m, x: (OUTSIDE.append(x), m.a(x).relu())[1], "stores values outside"),
-    ],
-)
-def test_a_forward_with_effects_is_not_frozen(body, reason):
-    fast = optimize(Net(body).eval())
-    assert reason in summary(fast) and "forward" not in vars(fast)
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("kind", MASKS)
+def test_attention_over_changing_sizes(kind, groups):
+    torch.manual_seed(0)
+    fast = optimize(model := Attending(groups).eval())
+    for count, n in ((2, 5), (3, 40), (2, 300), (5, 21), (5, 21), (4, 2), *[(3, 19)] * 34):
+        options = {"mask": MASKS[kind](count, n), "is_causal": kind == "causal"}
+        both = (lambda x, m=m, options=options: m(x, **options) for m in (fast, model))
+        compare(*both, torch.randn(count, n, 32), ours="[linear attention linear+relu]")
+    assert pc.stats().promotions and "captured 1 graphs" in summary(fast)

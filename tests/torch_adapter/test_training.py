@@ -11,9 +11,9 @@ import torch
 from torch import nn, optim
 from torch.nn.utils import parametrizations
 
+from primitive_cache.backends.onednn.program import WeightLayout
 from primitive_cache.torch import optimize, repack
-from primitive_cache.torch.replacement import Kernel
-from support.torches import assert_same, compare, steps, trained
+from support.torches import assert_same, compare, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -49,8 +49,7 @@ def check(fuse):
 
     def check(fast, changed=True):
         (model := eager()).load_state_dict(fast.state_dict())
-        compare(fast.eval(), model, X, ours=2)
-        assert steps(fast, X) == ("conv+elu linear" if fuse else "conv torch_norm linear")
+        compare(fast.eval(), model, X, ours="[conv+relu linear]" if fuse else "conv linear")
         answer = model(X).detach()
         if fast in answers:
             assert torch.allclose(answer, answers[fast], rtol=1e-3, atol=1e-3) != changed
@@ -67,12 +66,12 @@ def fast(fuse, check):
 
 @pytest.fixture
 def packed(monkeypatch):
-    """The modules whose weights were packed."""
-    modules, load = [], Kernel._load
+    """The shapes of the weights that were packed."""
+    shapes, pack = [], WeightLayout.pack
     monkeypatch.setattr(
-        Kernel, "_load", lambda self, *args: (modules.append(self.module), load(self, *args))[1]
+        WeightLayout, "pack", lambda self, array: (shapes.append(array.shape), pack(self, array))[1]
     )
-    return modules
+    return shapes
 
 
 def by_hand(parameters, gradients=None):
@@ -259,6 +258,7 @@ def test_training_another_model_with_the_same_weights(fast, check, fuse, tie, up
     check(fast)
 
 
+@pytest.mark.filterwarnings("ignore:little or nothing")
 def test_a_call_with_gradients_reaches_every_model_with_those_weights(fast, check, fuse):
     (other := eager()).load_state_dict(fast.state_dict(keep_vars=True), assign=True)
     parameters = list(optimize(other, inplace=True, fuse=fuse).parameters())
@@ -301,7 +301,7 @@ def test_only_what_trains_is_packed_again(fast, check, fuse, packed):
         check(fast)
         check(teacher, changed=False)
         # At first the frozen layer is also packed unfolded, for the calls that train.
-        assert packed == [fast[4]] or (not repeat and packed == [fast[0], fast[4]])
+        assert packed == [(3, 16)] or (not repeat and packed == [(4, 2, 3), (3, 16)])
 
 
 def test_weights_that_are_nan_are_packed_once(packed):
@@ -309,7 +309,7 @@ def test_weights_that_are_nan_are_packed_once(packed):
     fast = optimize(model)
     for _ in range(2):
         compare(fast, model, X, ours=1)
-    assert packed == [fast]
+    assert packed == [(2, 6)]
 
 
 def test_repack_follows_a_write_that_nothing_announces(fast, check):

@@ -201,7 +201,7 @@ class BlockedAttention(Allocating):
             result, *inputs = map(operator.add, bases, places)
             block.run(inputs, result, (None if mask is None else mask[index], diagonal))
         if mask is not None:
-            _clear_blind_rows(_view(out, self._tensors[0]), mask)
+            clear_blind_rows(_view(out, self._tensors[0]), mask)
         return out
 
 
@@ -221,7 +221,7 @@ def _view(array: Any, tensor: Tensor) -> Any:
     return as_strided(words, tensor.shape, strides).view(array.dtype)
 
 
-def _clear_blind_rows(out: Any, mask: Any) -> None:
+def clear_blind_rows(out: Any, mask: Any) -> None:
     """The softmax of a row that sees no key is NaN."""
     if np.isnan(out[..., 0]).any():
         with np.errstate(all="ignore"):

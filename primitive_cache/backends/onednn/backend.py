@@ -57,11 +57,11 @@ class OneDnn:
             sizes, cut = family.cut(given := family.sizes(descriptor))
             if cut and supply.varies(family.name, prod(given)):
                 with suppress(UnsupportedError):
-                    tiling = Tiling(family, descriptor, _compile)
+                    tiling = Tiling(family, descriptor, compile_exact)
                     plan = tiling.plan(cut, prod(sizes), result, supply)
                     supply.remember(tiling)
                     return plan
-        return _compile(descriptor, result)
+        return compile_exact(descriptor, result)
 
     def is_addressable(self, array: Any) -> bool:
         return bool(array.flags.aligned and array.dtype.isnative)
@@ -74,7 +74,7 @@ class OneDnn:
         return np.may_share_memory(first, second)
 
 
-def _compile(descriptor: Descriptor, result: Tensor) -> OneDnnPlan:
+def compile_exact(descriptor: Descriptor, result: Tensor) -> OneDnnPlan:
     program = Program(library.load())
     with forking.native_code():
         lowering.lower(program, descriptor)

@@ -82,31 +82,31 @@ class FlatRows:
         statistics: Tensor,
         subtraction: Callable[[], OneDnnPlan],
     ) -> None:
-        self._rows = rows = statistics.shape[1]
-        self._offset = statistics.offset * statistics.itemsize
-        self._read = Struct(f"{self._offset}x{2 * rows}f").unpack_from
+        self.rows = rows = statistics.shape[1]
+        self.offset = statistics.offset * statistics.itemsize
+        self._read = Struct(f"{self.offset}x{2 * rows}f").unpack_from
         self._span = src.span
-        self._eps = eps
-        self._most_deviations = _TOLERANCE / (_ROUNDING * roundings)
-        self._squared = self._most_deviations**2
+        self.eps = eps
+        self.most_deviations = _TOLERANCE / (_ROUNDING * roundings)
+        self._squared = self.most_deviations**2
         self._subtraction = functools.cache(subtraction)
 
     def doubts(self, out: NDArray[Any], scratch: Any) -> NDArray[np.float32] | None:
         """Return the means, if a row is flat."""
-        rows = self._rows
+        rows = self.rows
         if rows <= _FEW_ROWS:
             listed = self._read(scratch)
             for row in range(rows):
-                if listed[row] * listed[row] > self._squared * (listed[rows + row] + self._eps):
+                if listed[row] * listed[row] > self._squared * (listed[rows + row] + self.eps):
                     return np.array(listed[:rows], np.float32)
             return None
-        means = np.ndarray(rows, np.float32, scratch, self._offset)
-        variances = np.ndarray(rows, np.float32, scratch, self._offset + 4 * rows)
-        safe = self._most_deviations * (variances.item(variances.argmin()) + self._eps) ** 0.5
+        means = np.ndarray(rows, np.float32, scratch, self.offset)
+        variances = np.ndarray(rows, np.float32, scratch, self.offset + 4 * rows)
+        safe = self.most_deviations * (variances.item(variances.argmin()) + self.eps) ** 0.5
         if -safe <= means.item(means.argmin()) and means.item(means.argmax()) <= safe:
             return None
         with np.errstate(all="ignore"):
-            is_flat = abs(means) > self._most_deviations * np.sqrt(variances + self._eps)
+            is_flat = abs(means) > self.most_deviations * np.sqrt(variances + self.eps)
         return means.copy() if is_flat.any() else None
 
     def mend(self, plan: OneDnnPlan, arrays: Sequence[Any], out: NDArray[Any], doubts: Any) -> None:

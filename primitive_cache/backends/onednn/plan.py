@@ -24,7 +24,7 @@ from primitive_cache.ir.tensors import Tensor
 
 _ALIGNED_FROM = 16 << 10  # A smaller output gains less from alignment than aligning it costs.
 _SCRATCH_KEPT = 16 << 20  # A thread keeps at most this much between calls.
-_FRAMES_KEPT = max(4, os.cpu_count() or 1)
+FRAMES_KEPT = max(4, os.cpu_count() or 1)
 
 # `array.ctypes.data` takes longer than a small kernel. The data pointer is the first field after
 # the object header, which `PyArray_DATA` compiles into every C extension, so it cannot move.
@@ -76,11 +76,11 @@ class Check(Protocol):
         """Make `out` right, given what `doubts` returned."""
 
 
-class _Argument(Structure):
+class Argument(Structure):
     _fields_ = (("number", c_int), ("memory", c_void_p))
 
 
-def _passed(handle: Handle) -> Any:
+def passed(handle: Handle) -> Any:
     """Return the object that ctypes would otherwise make of a handle at each call."""
     return c_void_p.from_param(handle._as_parameter_.value)
 
@@ -100,13 +100,13 @@ class _Frame:
                 self.calls.append((None, 0, None, step))
                 continue
             first = len(self.bindings)
-            arguments = (_Argument * len(step.arguments))()
+            arguments = (Argument * len(step.arguments))()
             for argument, (number, buffer) in zip(arguments, step.arguments.items(), strict=True):
                 memory = lib.new("memory", "memory_create", buffer.layout, lib.engine, None)
                 argument.number, argument.memory = number, memory._as_parameter_
                 self.bindings.append((memory._as_parameter_, buffer.slot, buffer.offset, memory))
             sweep = None if step.sweep is None else (self.bindings[first:], step.sweep)
-            self.calls.append((_passed(step.primitive), len(arguments), byref(arguments), sweep))
+            self.calls.append((passed(step.primitive), len(arguments), byref(arguments), sweep))
 
 
 class _Workspace:
@@ -116,7 +116,7 @@ class _Workspace:
 
     def __init__(self, lib: Library, nbytes: int) -> None:
         self.handle = lib.new("stream", "stream_create", lib.engine, Setting.stream_default_flags)
-        self.stream = _passed(self.handle)
+        self.stream = passed(self.handle)
         self.nbytes = nbytes
         self.block = aligned_bytes(nbytes)
         self.address = address(self.block)
@@ -172,13 +172,13 @@ class OneDnnPlan(Allocating):
         self.packing = packing
         self.implementation = implementation
         self._lib = lib
-        self._steps = steps
+        self.steps = steps
         self.check = check
-        self._scratch_bytes = scratch_bytes
+        self.scratch_bytes = scratch_bytes
         self._constants = np.frombuffer(constants, np.uint8)
-        self._constants_at = address(self._constants)
+        self.constants_at = address(self._constants)
         self._is_plain = dst.is_dense() and dst.nbytes < _ALIGNED_FROM
-        self._frames: deque[_Frame] = deque(maxlen=_FRAMES_KEPT)
+        self._frames: deque[_Frame] = deque(maxlen=FRAMES_KEPT)
         self._workspaces = _shared.setdefault(None, _Workspaces())
         self._bind = lib.quick.dnnl_memory_set_data_handle
         self._execute = lib.dll.dnnl_primitive_execute
@@ -206,14 +206,14 @@ class OneDnnPlan(Allocating):
                 frame = self._frames.pop()
             except IndexError:
                 with forking.native_code():  # A first run may set up oneDNN's statics.
-                    return self.run(inputs, output, out, _Frame(self._lib, self._steps))
+                    return self.run(inputs, output, out, _Frame(self._lib, self.steps))
         # The workspace is taken, not borrowed: a signal handler may run an operator meanwhile.
         workspaces = self._workspaces
         space, workspaces.idle = workspaces.idle, None
-        if space is None or space.nbytes < self._scratch_bytes:
+        if space is None or space.nbytes < self.scratch_bytes:
             del space  # Free the old block before the new one is allocated.
-            space = _Workspace(self._lib, self._scratch_bytes)
-        addresses = (*inputs, self._constants_at, space.address, output)
+            space = _Workspace(self._lib, self.scratch_bytes)
+        addresses = (*inputs, self.constants_at, space.address, output)
         bind, execute, stream = self._bind, self._execute, space.stream
         bound, frame.addresses = frame.addresses, addresses  # An exception drops the frame.
         if bound != addresses:

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from ctypes import POINTER, byref, c_int, c_int64
 
 from primitive_cache.backends.onednn.binding.constants import DataType, Query, Setting
 from primitive_cache.backends.onednn.binding.library import Handle, Library
 from primitive_cache.ir.dtypes import DTYPES
 from primitive_cache.ir.tensors import Dims, Tensor
+
+_TAG_NUMBERS = range(2, 2048)
+
+
+@functools.cache
+def format_tags(lib: Library) -> dict[str, int]:
+    """Return each tag's number by its name, such as "aBcd16b". The numbers differ by version."""
+    return {lib.quick.dnnl_fmt_tag2str(number).decode(): number for number in _TAG_NUMBERS}
 
 
 def data_type_of(dtype: str) -> DataType:

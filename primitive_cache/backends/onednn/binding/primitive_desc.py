@@ -13,7 +13,9 @@ from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.errors import UnsupportedError
 
 #: An elementwise function with its two parameters, or a binary one with its operand's layout.
-PostOp = tuple[Alg, float, float] | tuple[Alg, MemoryDesc]
+PostOp = tuple[Alg, float, float] | tuple[Alg, MemoryDesc] | tuple[Alg]
+#: Adds what the result's memory held before.
+SUM: PostOp = (Alg.binary_add,)
 
 
 def post_op_operand(index: int) -> int:
@@ -30,7 +32,10 @@ def _attributes(lib: Library, post_ops: tuple[PostOp, ...], is_scaled: bool) -> 
     if post_ops:
         chain = lib.new("post_ops", "post_ops_create")
         for op in post_ops:
-            lib.call("post_ops_append_" + ("eltwise" if len(op) == 3 else "binary"), chain, *op)
+            if op == SUM:
+                lib.call("post_ops_append_sum", chain, 1.0, 0, 0)
+            else:
+                lib.call("post_ops_append_" + ("eltwise" if len(op) == 3 else "binary"), chain, *op)
         lib.call("primitive_attr_set_post_ops", attributes, chain)
     return attributes
 

@@ -24,6 +24,8 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     descriptors.Unary: pointwise.unary,
     descriptors.Binary: pointwise.binary,
     descriptors.Convolution: convolution.convolution,
+    descriptors.BlockedConvolution: convolution.blocked,
+    descriptors.Attention: matmul.attention,
     descriptors.WeightGradient: convolution.weight_gradient,
     descriptors.Linear: matmul.linear,
     descriptors.Matmul: matmul.matmul,

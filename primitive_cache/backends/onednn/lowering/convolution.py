@@ -8,18 +8,20 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Prop
-from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
+from primitive_cache.backends.onednn.binding.constants import Alg, Arg, DataType, Prop
+from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc, format_tags
 from primitive_cache.backends.onednn.binding.primitive_desc import (
+    SUM,
     PrimitiveDesc,
     post_op_operand,
 )
 from primitive_cache.backends.onednn.lowering import leaks, quirks
 from primitive_cache.backends.onednn.lowering.pointwise import apply, combine, eltwise, post_ops
 from primitive_cache.backends.onednn.lowering.quirks import Chooser, best
+from primitive_cache.backends.onednn.plan import Buffer
 from primitive_cache.backends.onednn.program import Program
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.ir.descriptors import Convolution, Epilogue, WeightGradient
+from primitive_cache.ir.descriptors import BlockedConvolution, Convolution, Epilogue, WeightGradient
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last
 from primitive_cache.ir.windows import Window, padded
 
@@ -54,6 +56,31 @@ def convolution(p: Program, d: Convolution) -> None:
     desc = _plain(p, d, may_leak)
     if desc.implementation.startswith(leaks.leaking_names(p.lib)):
         leaks.spend(p.lib, d, desc.implementation, p.nbytes - before)
+
+
+def blocked(p: Program, d: BlockedConvolution) -> None:
+    plain, tags = d.plain, format_tags(p.lib)
+    bias, residual, activation = plain.epilogue
+    src, dst = (
+        Buffer(MemoryDesc.tagged(p.lib, t.shape, DataType.f32, tags[f"aBcd{d.lanes}b"]), t.slot)
+        if t.shape[1] >= d.lanes
+        else p.buffer(t)
+        for t in (plain.src, plain.dst)
+    )
+    weight = _grouped(plain.weight, plain.groups)
+    desc = PrimitiveDesc(
+        p.lib,
+        "convolution_forward",
+        Prop.forward_inference,
+        Alg.convolution_direct,
+        *(src.layout, p.any_layout(weight), p.layout(bias), dst.layout),
+        *geometry(plain.window),
+        post_ops=[*([SUM] if residual else []), *([eltwise(activation)] if activation else [])],
+    )
+    if not desc.implementation.startswith("jit") or quirks.has_wide_edge(plain.window):
+        raise UnsupportedError("oneDNN has no fast kernel for these blocked maps")
+    packed = p.packed(weight, desc.memory_desc(Arg.WEIGHTS))
+    p.add(desc, {Arg.SRC: src, Arg.WEIGHTS: packed, Arg.BIAS: bias}, {Arg.DST: dst})
 
 
 def _plain(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc:

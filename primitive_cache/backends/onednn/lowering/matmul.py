@@ -5,17 +5,21 @@ from __future__ import annotations
 import functools
 from math import prod
 
-from primitive_cache.backends.onednn.binding.constants import Arg, Prop
+import numpy as np
+
+from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Prop
 from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc, data_type_of
 from primitive_cache.backends.onednn.binding.primitive_desc import (
+    PostOp,
     PrimitiveDesc,
     post_op_operand,
 )
-from primitive_cache.backends.onednn.lowering.pointwise import post_ops
+from primitive_cache.backends.onednn.lowering.pointwise import combine, post_ops
 from primitive_cache.backends.onednn.lowering.quirks import best
 from primitive_cache.backends.onednn.program import Program
-from primitive_cache.ir.descriptors import Linear, Matmul
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.descriptors import Attention, Linear, Matmul
 from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
 
 # The weight layout that oneDNN picks for this many rows is as fast for any other number, so a
@@ -93,3 +97,34 @@ def matmul(p: Program, d: Matmul) -> None:
         left, right, dst = p.source(left), p.source(right), p.target(dst)
         desc = PrimitiveDesc(p.lib, "matmul", p.layout(left), p.layout(right), None, p.layout(dst))
     p.add(desc, {Arg.SRC: left, Arg.WEIGHTS: right}, {Arg.DST: dst})
+
+
+def attention(p: Program, d: Attention) -> None:
+    """Compute all scores at once, with kernels for this shape alone. That suits short inputs.
+
+    A row that sees no key gives NaN here.
+    """
+    keep = [axis for axis, n in enumerate(d.dst.shape) if n > 1 or axis >= d.dst.ndim - 2]
+    dst, query, key, value = (
+        t.unbroadcast().permute(keep) for t in (d.dst, d.query, d.key, d.value)
+    )
+    scores = p.temporary(dst.like((*dst.shape[:-1], key.shape[-2])))
+    mask = d.mask and d.mask.unbroadcast().permute(keep)
+    if d.is_causal:
+        mask = p.constant(np.where(np.tri(scores.shape[-2], key.shape[-2]), 0, -np.inf), dst.dtype)
+
+    def multiply(left: Tensor, right: Tensor, result: Tensor, after: list[PostOp]) -> None:
+        layouts = p.layout(left), p.layout(right), None, p.layout(result)
+        desc = PrimitiveDesc(p.lib, "matmul", *layouts, post_ops=after)
+        if desc.is_reference:
+            raise UnsupportedError("oneDNN has no fast product for these heads")
+        p.add(desc, {Arg.SRC: left, Arg.WEIGHTS: right}, {Arg.DST: result})
+
+    scaling: list[PostOp] = [] if d.scale == 1 else [(Alg.eltwise_linear, d.scale, 0.0)]
+    multiply(query, key.swap(-2, -1), scores, scaling)
+    if mask:
+        combine(p, Alg.binary_add, scores, mask, scores)
+    rows = scores.like((scores.size // scores.shape[-1], scores.shape[-1]))
+    args = Prop.forward_inference, Alg.softmax_accurate, p.layout(rows), p.layout(rows), 1
+    p.add(PrimitiveDesc(p.lib, "softmax_forward", *args), {Arg.SRC: rows}, {Arg.DST: rows})
+    multiply(scores, value, dst, [])

@@ -24,6 +24,13 @@ _ELTWISE: dict[str, tuple[Alg, tuple[float, float] | None]] = {
     "tanh": (Alg.eltwise_tanh, None),
     "hardswish": (Alg.eltwise_hardswish, (1 / 6, 0.5)),
     "clamp": (Alg.eltwise_clip, None),
+    # Only graphs have these.
+    "affine": (Alg.eltwise_linear, None),
+    "swish": (Alg.eltwise_swish, None),
+    "hardsigmoid": (Alg.eltwise_hardsigmoid, (1 / 6, 0.5)),
+    "square": (Alg.eltwise_square, None),
+    "abs": (Alg.eltwise_abs, None),
+    "power": (Alg.eltwise_pow, None),
 }
 _BINARY = {
     "add": Alg.binary_add,

@@ -1,0 +1,150 @@
+"""Real models on real request sizes: `optimize` beside its rivals, from an empty cache."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import os
+import signal
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from primitive_cache.bench.replay.live import peak_rss
+from primitive_cache.bench.speed import rivals
+from primitive_cache.bench.speed.models import WORKLOADS, Request
+from primitive_cache.bench.speed.requests import Sizes
+from primitive_cache.bench.speed.timing import show
+from primitive_cache.bench.text import mebibytes, seconds
+from primitive_cache.bench.workers import pool
+
+_TURNS = 20
+_HEADER = (
+    *("variant", "a request", "x eager", "optimize x this", "p99", "longest", "first answer"),
+    *("later captures", "peak RSS", "error"),
+)
+
+_served: dict[str, Any] = {}  # The one model of a worker process.
+
+
+def requests(name: str, sizes: Sizes, count: int | None = None) -> Iterator[Request]:
+    torch.manual_seed(0)
+    return itertools.islice(WORKLOADS[name].requests(sizes), count or WORKLOADS[name].request_count)
+
+
+def error(result: Any, expected: Any) -> float:
+    return float(np.abs(result - expected).max() / np.abs(expected).max())
+
+
+def _export(name: str, request: Sequence[Any]) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    rivals.export(name, tuple(map(torch.from_numpy, request)))
+
+
+def _load(name: str, variant: str, folder: str) -> int:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+    warnings.simplefilter("ignore")  # The peers' deprecations would break up the tables.
+    if variant in rivals.IN_PYTORCH:
+        _served["model"] = WORKLOADS[name].load()
+    return os.getpid()
+
+
+def _answer(
+    name: str, variant: str, turn: Sequence[Any]
+) -> tuple[list[Any], list[float], int, int]:
+    results, times = [], []
+    for request in turn:
+        tensors = list(map(torch.from_numpy, request))
+        start = perf_counter()
+        if "answer" not in _served and variant in rivals.SESSIONS:
+            _served["answer"] = rivals.SESSIONS[variant](name)
+        elif "answer" not in _served:
+            rivals.IN_PYTORCH[variant](_served["model"])
+            _served["answer"] = functools.partial(WORKLOADS[name].answer, _served["model"])
+        with torch.inference_mode():
+            result = _served["answer"](*tensors)
+        times.append(perf_counter() - start)
+        results.append(np.array(result))
+    counters = torch._dynamo.utils.counters if variant not in ("eager", *rivals.SESSIONS) else None
+    return results, times, counters["stats"]["unique_graphs"] if counters else 0, peak_rss()
+
+
+@dataclass
+class _Runner:
+    worker: Executor
+    pid: int
+    times: list[float] = field(default_factory=list)
+    captures: list[int] = field(default_factory=list)
+    peak: int = 0
+    error: float = 0.0
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """An idle rival's threads go on spinning, so it is stopped between its turns."""
+        os.kill(self.pid, signal.SIGCONT)
+        yield
+        os.kill(self.pid, signal.SIGSTOP)
+
+
+def _run(name: str, variants: Sequence[str], arrays: list[list[Any]]) -> dict[str, _Runner]:
+    runners, step = {}, -(-len(arrays) // _TURNS)
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="primitive-cache-"))
+        for variant in variants:
+            worker = stack.enter_context(pool(1))
+            pid = worker.submit(_load, name, variant, folder).result()
+            runners[variant] = _Runner(worker, pid)
+            stack.callback(os.kill, pid, signal.SIGCONT)
+        for turn in (arrays[:1], *(arrays[at : at + step] for at in range(1, len(arrays), step))):
+            expected = None
+            for variant, runner in runners.items():
+                with runner.awake():
+                    answered = runner.worker.submit(_answer, name, variant, turn).result()
+                results, times, captures, runner.peak = answered
+                expected = expected or results
+                runner.times += times
+                runner.captures.append(captures)
+                runner.error = max(runner.error, *map(error, results, expected))
+    return runners
+
+
+def race(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: int | None) -> None:
+    """The variants take turns, each in its own process. Times leave the first answer out."""
+    gains: dict[str, dict[str, float]] = {}
+    for name in names:
+        arrays = [
+            [tensor.numpy() for tensor in request] for request in requests(name, sizes, count)
+        ]
+        entered = [v for v in variants if not (WORKLOADS[name].generates and v in rivals.EXPORTED)]
+        if set(entered) & set(rivals.EXPORTED) and not rivals.exported(name).exists():
+            with pool(1) as worker:
+                worker.submit(_export, name, arrays[0]).result()
+        runners = _run(name, list(dict.fromkeys(("eager", "optimize", *entered))), arrays)
+        means = {variant: float(np.mean(runner.times[1:])) for variant, runner in runners.items()}
+        rows = []
+        for variant, r in runners.items():
+            gain = gains.setdefault(variant, {})[name] = means[variant] / means["optimize"]
+            waits = float(np.percentile(r.times[1:], 99)), max(r.times[1:]), r.times[0]
+            speeds = (
+                seconds(means[variant]),
+                f"{means['eager'] / means[variant]:.2f}",
+                f"{gain:.2f}",
+            )
+            rest = str(r.captures[-1] - r.captures[0]), mebibytes(r.peak), f"{r.error:.0e}"
+            rows.append((variant, *speeds, *map(seconds, waits), *rest))
+        show(f"{name}: {len(arrays)} requests", _HEADER, rows)
+    for variant, each in gains.items():
+        if variant != "optimize":
+            mean = geometric_mean(each.values())
+            print(f"optimize over {variant}: {mean:.2f}, the geometric mean of {len(each)}")

@@ -1,0 +1,90 @@
+"""A thread's memory for the intermediate results of graphs, and arrays over raw addresses."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primitive_cache import accounting, limits
+from primitive_cache.ir.dtypes import numpy_dtype
+from primitive_cache.ir.tensors import Tensor
+
+_ALWAYS_KEPT = 32 << 20
+_REQUESTS_REMEMBERED = 32
+_HUGE_PAGE = 2 << 20
+
+# One buffer over all addresses makes an array five times as fast as one made for each.
+_FIRST = mmap.PAGESIZE
+_EVERYTHING = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_FIRST))
+
+
+def array_at(addresses: Sequence[int], tensor: Tensor) -> NDArray[Any]:
+    """Return a view of memory that the caller keeps alive."""
+    dtype = numpy_dtype(tensor.dtype)
+    size = dtype.itemsize
+    start = addresses[tensor.slot] + tensor.offset * size - _FIRST
+    return np.ndarray(tensor.shape, dtype, _EVERYTHING, start, [s * size for s in tensor.strides])
+
+
+def bytes_at(addresses: NDArray[np.int64]) -> bytes:
+    """Return the byte at each address."""
+    return np.frombuffer(_EVERYTHING, np.uint8).take(addresses - _FIRST).tobytes()
+
+
+class Block(threading.local):
+    """Mapped from the system, so that no part of the heap is pinned, and dropping it frees it."""
+
+    def __init__(self) -> None:
+        self.is_in_use = False
+        self._needs: deque[int] = deque([0, 0], _REQUESTS_REMEMBERED)
+        self._need = 0
+        self._drop()
+
+    def _drop(self) -> None:
+        self._used = self._address = 0
+        self._memory: mmap.mmap | None = None
+        self._charge: accounting.Charge | None = None
+
+    def reserve(self, nbytes: int) -> int:
+        """Return the address of `nbytes`. The contents are what the last plan left there."""
+        if nbytes > self._need:
+            self._need = nbytes
+        if nbytes > self._used:
+            limits.require(nbytes - self._used, "a plan's intermediate results")
+            if self._memory is None or nbytes + _HUGE_PAGE > len(self._memory):
+                self._drop()
+                self._map(2 * nbytes + _HUGE_PAGE)  # Pages that nothing touches cost nothing.
+            self._charge = None
+            self._charge = accounting.Charge(accounting.SCRATCH, nbytes)
+            self._used = nbytes
+        return self._address
+
+    def _map(self, nbytes: int) -> None:
+        try:
+            memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(f"a plan cannot map {nbytes:,} bytes: {error}") from None
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._address, self._memory = start + -start % _HUGE_PAGE, memory
+
+    def end_request(self) -> None:
+        """Give a large block back, unless two recent requests needed most of it."""
+        self._needs.append(self._need)
+        self._need = 0
+        is_large = self._used > _ALWAYS_KEPT and not self.is_in_use
+        if is_large and sorted(self._needs)[-2] < self._used * 2 // 3:
+            self._drop()
+
+
+block = Block()

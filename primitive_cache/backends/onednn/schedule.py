@@ -1,0 +1,212 @@
+"""Run many plans as one list of primitives, whose pointers are bound once."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_void_p
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from primitive_cache import accounting, forking
+from primitive_cache.backends.onednn.binding import library
+from primitive_cache.backends.onednn.binding.constants import Setting
+from primitive_cache.backends.onednn.binding.library import Handle, check
+from primitive_cache.backends.onednn.block import array_at, block
+from primitive_cache.backends.onednn.checks import FlatRows
+from primitive_cache.backends.onednn.plan import (
+    FRAMES_KEPT,
+    Argument,
+    Buffer,
+    OneDnnPlan,
+    Step,
+    address,
+    passed,
+)
+from primitive_cache.errors import RefusalError
+from primitive_cache.ir.tensors import CONSTANTS, SCRATCH, Tensor
+
+_STEP_BYTES, _BOUND_STEP_BYTES = 500, 2500
+
+#: A slot of the schedule, and an offset in bytes.
+Place = tuple[int, int]
+
+
+class Run(NamedTuple):
+    plan: OneDnnPlan
+    #: Those of the plan's inputs, then that of its output.
+    places: Sequence[Place | None]
+
+
+class Frame:
+    """A schedule's memory objects. One call uses a frame at a time, since each holds a pointer."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._lib = lib = library.load()
+        #: By slot. After the schedule's own come its scratch memory, and the address 0.
+        self.addresses = [0] * (schedule.slots + 2)
+        #: What the caller passes to the actions.
+        self.sizes: Any = None
+        self.weights: Sequence[int] | None = None
+        self.block: int | None = None
+        self.memories: dict[int, list[tuple[c_void_p, int]]] = defaultdict(list)
+        self.calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._scratch = schedule.slots
+        self._handles: dict[tuple[object, int, int], Handle] = {}
+        self._stream = lib.new("stream", "stream_create", lib.engine, Setting.stream_default_flags)
+        self._passed_stream = passed(self._stream)
+        checks = [s.plan.check for s in schedule.steps if isinstance(s, Run)]
+        flat = [c for c in checks if isinstance(c, FlatRows)]
+        counts = [c.rows for c in flat]
+        self._statistics = np.zeros((2, sum(counts)), np.float32)
+        self._limits = [
+            np.repeat(np.array(column, np.float32), counts)
+            for column in ([c.eps for c in flat], [c.most_deviations**2 for c in flat])
+        ]
+        self._rows = 0
+        for step in schedule.steps:
+            if isinstance(step, Run):
+                self._add(step)
+            else:
+                self.calls.append((step, ()))
+        if flat:
+            self.calls.append((Frame._refuse_flat_rows, ()))
+
+    def _add(self, run: Run) -> None:
+        plan, scratch, absolute = run.plan, self._scratch, self._scratch + 1
+        diverted = {}
+        if isinstance(flat := plan.check, FlatRows):  # One check at the end reads all of these.
+            means = address(self._statistics) + 4 * self._rows
+            variances = means + self._statistics.strides[0]
+            diverted = {flat.offset: means, flat.offset + 4 * flat.rows: variances}
+            self._rows += flat.rows
+        execute, handles = self._lib.dll.dnnl_primitive_execute, self._handles
+        for step in cast(Sequence[Step], plan.steps):
+            for shifts in step.sweep or ((),):
+                arguments: Any = (Argument * len(step.arguments))()
+                for at, (number, buffer) in enumerate(step.arguments.items()):
+                    layout, slot, offset = buffer
+                    if at < len(shifts):
+                        offset += shifts[at]
+                    if slot == CONSTANTS:
+                        slot, offset = absolute, plan.constants_at + offset
+                    elif slot != SCRATCH:
+                        slot, start = cast(Place, run.places[slot])
+                        offset += start
+                    elif offset in diverted:
+                        slot, offset = absolute, diverted[offset]
+                    else:
+                        slot = scratch
+                    memory = handles.get((layout, slot, offset)) or self._new(buffer, slot, offset)
+                    arguments[at] = number, memory._as_parameter_
+                call = passed(step.primitive), self._passed_stream, len(arguments), byref(arguments)
+                self.calls.append((execute, call))
+        if plan.check is not None and not diverted:
+            self.calls.append((partial(_mend, run), ()))
+
+    def _new(self, buffer: Buffer, slot: int, offset: int) -> Handle:
+        pointer, quick = c_void_p(), self._lib.quick
+        at = c_void_p(offset) if slot > self._scratch else None
+        if status := quick.dnnl_memory_create(byref(pointer), buffer.layout, self._lib.engine, at):
+            check(status, "memory_create")
+        self.memories[slot].append((pointer, offset))
+        handle = self._handles[buffer.layout, slot, offset] = Handle(
+            pointer, quick.dnnl_memory_destroy
+        )
+        return handle
+
+    def point(self, slots: Sequence[int], addresses: Sequence[int]) -> None:
+        bind, bound, memories = (
+            self._lib.quick.dnnl_memory_set_data_handle,
+            self.addresses,
+            self.memories,
+        )
+        for slot, at in zip(slots, addresses, strict=True):
+            if bound[slot] != at:
+                bound[slot] = at
+                for memory, offset in memories[slot]:
+                    bind(memory, at + offset)
+
+    def _refuse_flat_rows(self) -> None:
+        (means, variances), (eps, squared) = self._statistics, self._limits
+        with np.errstate(all="ignore"):
+            if (means * means > (variances + eps) * squared).any():
+                raise RefusalError("a normalized row is nearly constant")
+
+
+def _mend(run: Run, frame: Frame) -> None:
+    """Apply a check that needs no more than the result."""
+    plan, (slot, offset) = run.plan, cast(Place, run.places[-1])
+    assert plan.check is not None
+    out = array_at([frame.addresses[slot] + offset], plan.dst._replace(slot=0))
+    scratch: Any = array_at(frame.addresses, Tensor((plan.scratch_bytes,), (1,), "bool", -2))
+    if (doubts := plan.check.doubts(out, scratch)) is not None:
+        plan.check.mend(plan, (), out, doubts)
+
+
+#: Python code between two runs.
+Action = Callable[[Frame], None]
+
+
+class Schedule:
+    """It holds no weights, and no memory for results. Any number of threads may run it at once."""
+
+    def __init__(
+        self,
+        steps: Sequence[Run | Action],
+        slots: int,
+        given: Sequence[int],
+        weights: Sequence[int],
+        offsets: dict[int, int],
+        block_bytes: int,
+    ) -> None:
+        """A slot is `given` at each call, or holds `weights`, or lies in the thread's block."""
+        self.steps = steps
+        self.slots = slots
+        self._given = given
+        self._weights = weights
+        self._offsets = offsets | {slots: block_bytes}
+        plans = [step.plan for step in steps if isinstance(step, Run)]
+        self._block_bytes = block_bytes + max((plan.scratch_bytes for plan in plans), default=0)
+        self._frames: deque[Frame] = deque(maxlen=FRAMES_KEPT)
+        self._has_run = False
+        primitives = sum(len(plan.steps) for plan in plans)
+        self.nbytes = _STEP_BYTES * len(steps) + _BOUND_STEP_BYTES * primitives
+        self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
+
+    def run(
+        self, given: Sequence[int], weights: Sequence[int], sizes: Any, frame: Frame | None = None
+    ) -> None:
+        """Run on addresses whose memory the caller keeps alive. Equal `weights` are one object."""
+        if frame is None:
+            try:
+                frame = self._frames.pop()
+            except IndexError:
+                with forking.native_code():  # A first run may set up oneDNN's statics.
+                    return self.run(given, weights, sizes, Frame(self))
+        if block.is_in_use:
+            raise RefusalError("a signal handler or finalizer interrupted a plan")
+        try:
+            block.is_in_use = True
+            start = block.reserve(self._block_bytes)
+            if frame.block != start:
+                frame.block, offsets = start, self._offsets
+                frame.point([*offsets], [start + offset for offset in offsets.values()])
+            if frame.weights is not weights:
+                frame.weights = weights
+                frame.point(self._weights, weights)
+            frame.point(self._given, given)
+            frame.sizes = sizes
+            for function, arguments in frame.calls:
+                if not arguments:
+                    function(frame)
+                elif status := function(*arguments):
+                    check(status, "primitive_execute")
+        finally:
+            block.is_in_use = False
+        if self._has_run:  # Most shapes never return, and a frame is most of a schedule's bytes.
+            self._frames.append(frame)  # An exception has dropped it.
+        self._has_run = True
+        return None

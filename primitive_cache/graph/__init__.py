@@ -1,0 +1,1 @@
+"""Many operators as one plan, on the CPU. Nothing here knows a framework."""

@@ -1,0 +1,194 @@
+"""A schedule under construction: its slots, its steps, and where its results lie in the block."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from primitive_cache.backends.assembly import ALIGNMENT
+from primitive_cache.backends.onednn.backend import OneDnn, compile_exact
+from primitive_cache.backends.onednn.block import array_at
+from primitive_cache.backends.onednn.plan import OneDnnPlan
+from primitive_cache.backends.onednn.schedule import Action, Frame, Place, Run, Schedule
+from primitive_cache.backends.protocol import Packing, Shared, Supply
+from primitive_cache.graph import bounds
+from primitive_cache.graph.weights import Wanted
+from primitive_cache.ir import tiles
+from primitive_cache.ir.descriptors import Copy, Descriptor
+from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Dims, Tensor, dense_strides
+
+# Estimates, in microseconds, which decide when a shape has lost what an exact plan would cost.
+CREATION, PRODUCTS_PER_MICROSECOND = 400, 70_000
+_STEP, _ROWS_PER_PASS = 5, 8
+_LARGE_COPY = 256 << 10  # From here on, two threads save more than a reorder costs to create.
+
+#: A plan, and the bytes by which each of its slots is shifted.
+Piece = tuple[OneDnnPlan, dict[int, int]]
+
+
+def in_slots(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
+    """Return the tensors as a descriptor has them, so that equal calls share one plan."""
+    return tuple([t and Tensor(t.shape, t.strides, t.dtype, at) for at, t in enumerate(tensors)])
+
+
+class Assembly:
+    """Unless `is_exact`, it avoids primitives that serve one size alone."""
+
+    def __init__(self, supply: Supply, is_exact: bool) -> None:
+        self.is_exact = is_exact
+        #: The microseconds that each call loses beside an exact plan.
+        self.loss = 0.0
+        self.parts: dict[Hashable, Any] = {}
+        self._supply = supply
+        self._steps: list[Run | Action] = []
+        self._slots = 0
+        self._given: list[int] = []
+        #: For each slot in the block: its bytes, and the first and last step that uses it.
+        self._lives: dict[int, list[int]] = {}
+        self._weights: dict[int, tuple[int, float | None]] = {}
+        self._layouts: dict[tuple[int, str | None], tuple[int, Packing | None]] = {}
+
+    def part(self, key: Hashable, create: Callable[[], Shared]) -> Shared:
+        part = self.parts[key] = self._supply.part(key, create)
+        return part
+
+    def _new(self, shape: Dims, strides: Dims, dtype: str) -> Tensor:
+        self._slots += 1
+        return Tensor(shape, strides, dtype, self._slots - 1)
+
+    def given(self, like: Tensor) -> Tensor:
+        """Return a tensor whose address comes with each call, in the order of these requests."""
+        self._given.append((tensor := _limited(self._new(*like[:3]))).slot)
+        return tensor
+
+    def weight(self, shape: Dims, dtype: str, least: float | None) -> Tensor:
+        if not all(type(size) is int and size > 0 for size in shape):
+            raise ValueError(f"no weight has the shape {shape}")
+        tensor = _limited(self._new(shape, dense_strides(shape), dtype))
+        self._weights[tensor.slot] = len(self._weights), least
+        return tensor
+
+    def temporary(self, like: Tensor, order: Iterable[int] | None = None) -> Tensor:
+        tensor = _limited(self._new(like.shape, dense_strides(like.shape, order), like.dtype))
+        self._lives[tensor.slot] = [tensor.nbytes, len(self._steps), len(self._steps)]
+        return tensor
+
+    def is_own(self, tensor: Tensor) -> bool:
+        """Whether this is the whole of a temporary."""
+        return self._lives.get(tensor.slot, [0])[0] == tensor.nbytes and not tensor.offset
+
+    def give(self, tensor: Tensor) -> None:
+        """Let a temporary lie in memory that comes with each call."""
+        del self._lives[tensor.slot]
+        self._given.append(tensor.slot)
+
+    def _use(self, tensor: Tensor, packing: Packing | None = None) -> int:
+        slot = tensor.slot
+        if life := self._lives.get(slot):
+            life[2] = len(self._steps)
+        elif slot in self._weights:
+            key = slot, packing.name if packing else None
+            if key not in self._layouts:
+                self._layouts[key] = self._new((), (), "").slot if packing else slot, packing
+            return self._layouts[key][0]
+        return slot
+
+    def act(self, action: Action, *tensors: Tensor | None) -> None:
+        """Add Python code that reads or writes these tensors."""
+        for tensor in filter(None, tensors):
+            self._use(tensor)
+        self._steps.append(action)
+
+    def pieces(self, d: Descriptor) -> tuple[list[Piece], float]:
+        """Return the plans that compute `d`, and the microseconds that they lose."""
+        family = tiles.family_of(d)
+        sizes, cut = family.cut(family.sizes(d)) if family else ((), [])
+        if not family or not cut or (self.is_exact and len(cut) > 1):
+            return [(self.part(d, partial(compile_exact, d, d.dst)), {})], 0.0
+        pieces = []
+        for form, read, written in cut:
+            shifts = {row.slot: read * row.nbytes for row in family.reads}
+            shifts |= {row.slot: written * row.nbytes for row in family.writes}
+            pieces.append((self.part((family.name, form), partial(_tile, family, form)), shifts))
+        extra = sum(form[0] for form, *_ in cut) - prod(sizes) + _ROWS_PER_PASS * (len(cut) - 1)
+        return pieces, _STEP * (len(cut) - 1) + extra * family.products / PRODUCTS_PER_MICROSECOND
+
+    def run(self, pieces: Sequence[Piece], inputs: Sequence[Tensor | None], dst: Tensor) -> None:
+        for plan, shifts in pieces:
+            places: list[Place | None] = []
+            for at, tensor in (*enumerate(inputs), (OUTPUT, dst)):
+                if tensor is None:
+                    places.append(None)
+                    continue
+                packing: Any = plan.packing if at == WEIGHT_SLOT else None
+                if packing is not None and (tensor.slot not in self._weights or tensor.offset):
+                    raise ValueError("a product's weight must be one of the graph's weights")
+                offset = tensor.offset and tensor.offset * tensor.itemsize
+                places.append((self._use(tensor, packing), offset + shifts.get(at, 0)))
+            self._steps.append(Run(plan, places))
+
+    def copy(self, src: Tensor, dst: Tensor) -> None:
+        is_large = dst.nbytes >= _LARGE_COPY or src.dtype != dst.dtype
+        if not (self.is_exact or is_large) or not src.unbroadcast().is_regular:
+            self.act(partial(_copy, src, dst), src, dst)
+            self.loss += _STEP
+            return
+        target = Tensor(*dst[:3], OUTPUT)
+        d = Copy(target, ((Tensor(*src[:3]), target),))
+        self.run([(self.part(d, partial(compile_exact, d, target)), {})], [src], dst)
+
+    def dense(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """Return `tensor` without gaps in `order`, copying it only if need be."""
+        if tensor.is_dense(order):
+            return tensor.like(tensor.shape, order)
+        self.copy(tensor, dense := self.temporary(tensor, order))
+        return dense
+
+    def finish(self) -> tuple[Schedule, Wanted]:
+        offsets, block_bytes = _arranged(self._lives)
+        each, slots, most = [], [], math.inf
+        for (original, _), (slot, packing) in self._layouts.items():
+            index, least = self._weights[original]
+            each.append((index, packing, -math.inf if least is None else least))
+            slots.append(slot)
+            most = most if least is None else bounds.MOST
+        name = sys.intern(repr([(index, p and p.name) for index, p, _ in each]))
+        schedule = Schedule(self._steps, self._slots, self._given, slots, offsets, block_bytes)
+        return schedule, Wanted(name, each, most)
+
+
+def _limited(tensor: Tensor) -> Tensor:
+    if not 0 < tensor.span * tensor.itemsize <= OneDnn.max_bytes or not tensor.size:
+        raise ValueError("a tensor is empty, or takes 2 GiB or more")
+    return tensor
+
+
+def _tile(family: tiles.Family, form: Dims) -> OneDnnPlan:
+    tile = family.describe(form)
+    return compile_exact(tile, tile.dst)
+
+
+def _copy(src: Tensor, dst: Tensor, frame: Frame) -> None:
+    np.copyto(array_at(frame.addresses, dst), array_at(frame.addresses, src), "unsafe")
+
+
+def _arranged(lives: dict[int, list[int]]) -> tuple[dict[int, int], int]:
+    """Give each slot the lowest offset that is free while it lives. They come in order of birth."""
+    offsets, end = {}, 0
+    alive: list[tuple[int, int, int]] = []
+    for slot, (nbytes, first, last) in lives.items():
+        alive = sorted([span for span in alive if span[2] >= first])
+        size, at = nbytes + -nbytes % ALIGNMENT, 0
+        for start, stop, _ in alive:
+            if at + size <= start:
+                break
+            at = stop
+        alive.append((at, at + size, last))
+        offsets[slot], end = at, max(end, at + size)
+    return offsets, end

@@ -1,0 +1,54 @@
+"""Keep NaN from getting lost.
+
+oneDNN's ReLU, clamp, maximum and max pooling turn NaN into a number. So a graph with one of them
+runs only on values that make none: far from overflow, and so neither infinite nor NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from primitive_cache.backends.onednn.block import array_at
+from primitive_cache.backends.onednn.schedule import Frame
+from primitive_cache.errors import RefusalError
+from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Row
+from primitive_cache.ir.tensors import Tensor
+
+#: The square of this is still finite.
+MOST = 1e18
+_LOSING = "relu", "clamp", "hardsigmoid", "maximum", "minimum", "max_pool"
+_MAKING = "input", "weight", "div", "power", "softmax"
+
+
+def _kind(row: Row) -> str:
+    if row.op in PRODUCTS and row.options[-1]:
+        return str(row.options[-1][0])
+    return str(row.options[0]) if row.op in ("unary", "binary") else row.op
+
+
+def watched(rows: Sequence[Row]) -> dict[int, float]:
+    """Return the rows whose values must be checked, each with the least that it may hold.
+
+    That is -inf for one that only reaches a softmax, as a mask does.
+    """
+    least: dict[int | None, float] = {}
+    for number, row in reversed(list(enumerate(rows))):
+        kind = _kind(row)
+        if kind not in _LOSING and number not in least:
+            continue
+        for at, source in enumerate(row.inputs):
+            is_masking = kind == "softmax" or (kind == "attention" and at == 3)
+            passes = kind in ("add", "cast", *VIEWS) and least[number] == -math.inf
+            bound = -math.inf if is_masking or passes else -MOST
+            least[source] = max(bound, least.get(source, bound))
+    return {n: bound for n, bound in least.items() if n is not None and _kind(rows[n]) in _MAKING}
+
+
+def check(tensor: Tensor, least: float, frame: Frame) -> None:
+    array = array_at(frame.addresses, tensor)
+    with np.errstate(all="ignore"):
+        if not (array.max() <= MOST and (least == -math.inf or array.min() >= least)):
+            raise RefusalError("a value is NaN, infinite or huge")

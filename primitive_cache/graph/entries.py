@@ -1,0 +1,169 @@
+"""A graph's entries in the cache. One call is one lookup, by its exact shapes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
+from math import prod
+from time import perf_counter
+from typing import Any
+
+from primitive_cache.backends.onednn.binding import library
+from primitive_cache.backends.protocol import Supply
+from primitive_cache.caching.context import current
+from primitive_cache.caching.events import listeners
+from primitive_cache.caching.store import Store
+from primitive_cache.dispatch.sharing import CacheSupply
+from primitive_cache.errors import RefusalError, UnsupportedError
+from primitive_cache.graph import buckets
+from primitive_cache.graph.assembly import CREATION, PRODUCTS_PER_MICROSECOND
+from primitive_cache.graph.nodes import OPERATOR, rows_of
+from primitive_cache.graph.planning import Planner
+from primitive_cache.graph.weights import Reader, Weights
+from primitive_cache.ir.key import Key
+from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
+from primitive_cache.ir.tiles import round_up
+
+_ENTRY_BYTES = 2048
+_CONVOLUTION = 2 * CREATION
+_FEWEST_CALLS, _MOST_CALLS = 2, 32
+
+#: An input's shape, its strides in elements, and its dtype. None for a mask that is left out.
+Form = tuple[Dims, Dims, str] | None
+
+
+class Plan:
+    """A schedule, with what a call must give it."""
+
+    def __init__(
+        self,
+        text: str,
+        forms: Sequence[Tensor | None],
+        sizes: Dims,
+        supply: Supply,
+        is_exact: bool,
+        maps: buckets.Maps | None = None,
+    ) -> None:
+        planner, rows = Planner(supply, is_exact, maps), rows_of(text)
+        planner.plan(rows, forms, sizes)
+        self.schedule, self.wanted = planner.finish()
+        self.inputs = {n: t for n, t in planner.ends.items() if rows[n].op == "input"}
+        self.outputs = {n: t for n, t in planner.ends.items() if rows[n].op == "output"}
+        self.parts, self.loss = planner.parts, planner.loss
+        self.nbytes = self.schedule.nbytes + planner.held_bytes
+
+
+class Entry:
+    """Runs one shape, on a plan of its own or on its bucket's."""
+
+    def __init__(self, key: Key, supply: Supply) -> None:
+        text, sizes, *given = key.options
+        forms = [form and Tensor(tuple(form[0]), form[1], form[2]) for form in given]
+        self._key, self._calls = key, 0
+        self._sizes: buckets.Sizes | None = None
+        self._earning = float("inf")
+        self.nbytes = _ENTRY_BYTES
+        if varies := supply.varies(text, hash(key.options[1:])):
+            with suppress(ValueError, UnsupportedError):
+                self._share(text, forms, sizes, supply)
+        if self._sizes is None:
+            self.plan = plan = Plan(text, forms, sizes, supply, is_exact=not varies)
+            self.results = list(plan.outputs.values())
+            self.nbytes += plan.nbytes
+            if plan.loss and varies:
+                self._earning = min(CREATION * len(plan.parts) / plan.loss, _MOST_CALLS)
+
+    def _share(self, text: str, forms: list[Any], sizes: Dims, supply: Supply) -> None:
+        if (maps := buckets.maps_of(text)) is None:
+            return
+        numbers = [number for number, row in enumerate(rows_of(text)) if row.op == "input"]
+        true = {n: form for n, form in zip(numbers, forms, strict=True) if n in maps.extent_of}
+        if (extents := maps.extents(true)) is None or not all(t.size for t in true.values()):
+            return
+        first = next(iter(true.values()))
+        work = maps.products * first.size / first.shape[1] / PRODUCTS_PER_MICROSECOND
+        creation = _CONVOLUTION * maps.filters
+        bits = 3 + (work > 1.5 * creation) + (work > 6 * creation)
+        padded = [
+            _rounded(form, bits) if n in true else form
+            for n, form in zip(numbers, forms, strict=True)
+        ]
+        make = functools.partial(Plan, text, padded, sizes, supply, True, maps)
+        plan = supply.part((text, sizes, *padded), make)
+        for key, part in plan.parts.items():
+            supply.part(key, functools.partial(_itself, part))
+        tensors = {n: form._replace(slot=plan.inputs[n].slot) for n, form in true.items()}
+        for number, tensor in plan.outputs.items():
+            if number in maps.extent_of:
+                shape = tensor.shape[:2] + extents[maps.extent_of[number]]
+                tensors[number] = tensor.like(shape, rows_of(text)[number].options[0])
+        self.plan, self._sizes = plan, buckets.Sizes(extents, tensors)
+        self.results = [tensors.get(number, tensor) for number, tensor in plan.outputs.items()]
+        growth = prod(_rounded(first, bits).shape[2:]) / prod(first.shape[2:]) - 1
+        self._earning = min(creation / (work * growth + 10 * maps.filters), _MOST_CALLS)
+
+    def run(self, addresses: Sequence[int], weights: Weights, read: Reader) -> None:
+        """`addresses` are those of the inputs that are not None, then of room for the `results`."""
+        plan, start = self.plan, perf_counter() if listeners else 0.0
+        try:
+            packed = weights.addresses[plan.wanted.name]
+        except KeyError:
+            packed = weights.make(plan.wanted, read)
+        if packed is None:
+            raise RefusalError("a weight is NaN, infinite or huge")
+        plan.schedule.run(addresses, packed, self._sizes)
+        if start:
+            end = perf_counter()
+            for listener in tuple(listeners):
+                listener.executed(self._key, start, end)
+        self._calls += 1
+        if self._calls >= self._earning and self._calls >= _FEWEST_CALLS:
+            self._earning = float("inf")
+            _promote(self._key)
+
+
+def rebuilt(key: Key, supply: Supply) -> Entry:
+    """Return the entry for a key from a file, whose rows may hold anything."""
+    try:
+        return Entry(key, supply)
+    except (AttributeError, StopIteration, AssertionError):
+        raise ValueError("a graph's rows do not fit together") from None
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _rounded(form: Tensor, bits: int) -> Tensor:
+    shape = *form.shape[:2], *(round_up(size, bits) for size in form.shape[2:])
+    order = (0, 2, 3, 1) if form.strides[1] == 1 < form.shape[1] else None
+    return Tensor(shape, dense_strides(shape, order), form.dtype)
+
+
+def find(options: tuple[Any, ...]) -> Entry:
+    """Return the entry for a graph's text, the sizes that it names, and each input's `Form`."""
+    store, key = current(), (OPERATOR, options, library.load().team_size(), (), None)
+    entry: Entry = store.find(key) or _create(store, Key(*key))
+    return entry
+
+
+def _create(store: Store, key: Key) -> Entry:
+    supply = CacheSupply(store, key)
+    try:
+        return store.create(key, lambda: Entry(key, supply), _nbytes, parts=supply.parts)
+    except (ValueError, UnsupportedError) as error:  # The rules and oneDNN refuse with these.
+        raise RefusalError(f"no plan takes these shapes ({error})") from None
+
+
+def _nbytes(entry: Entry) -> int:
+    return entry.nbytes
+
+
+def _promote(key: Key) -> None:
+    store, start = current(), perf_counter()
+    if key in store.slots:
+        supply = CacheSupply(store, key, is_exact=True)
+        with suppress(MemoryError, UnsupportedError):  # What it has goes on serving it.
+            entry = Entry(key, supply)
+            store.promote(key, entry, entry.nbytes, perf_counter() - start, supply.parts)

@@ -1,0 +1,398 @@
+"""Turn a graph and the forms of its inputs into a schedule, one row at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+from primitive_cache.backends.onednn.attention import BlockedAttention, clear_blind_rows
+from primitive_cache.backends.onednn.backend import OneDnn
+from primitive_cache.backends.onednn.binding import library
+from primitive_cache.backends.onednn.block import array_at
+from primitive_cache.backends.onednn.schedule import Frame
+from primitive_cache.backends.protocol import Supply
+from primitive_cache.dispatch.rules import OPERATORS, Output
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.graph import bounds, buckets, views
+from primitive_cache.graph.assembly import Assembly, Piece, in_slots
+from primitive_cache.graph.buckets import Maps
+from primitive_cache.graph.nodes import VIEWS, Row
+from primitive_cache.ir import descriptors as ds
+from primitive_cache.ir.activations import Activation
+from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, channels_last
+
+_BLOCKED = 0, 1, 3, 4, 2
+_MOST_DIRECT_SCORES = 1 << 18
+_BLOCKED_ATTENTION = 60  # The microseconds that a call of it loses, on short inputs.
+
+
+class Value(NamedTuple):
+    """With `lanes`, a map whose channels lie in blocks of so many. Its strides then say nothing."""
+
+    tensor: Tensor
+    lanes: int = 0
+
+    @property
+    def split(self) -> Tensor:
+        """The map as (batch, blocks, lanes, height, width)."""
+        count, channels, *area = self.tensor.shape
+        return self.tensor.like((count, channels // self.lanes, self.lanes, *area), _BLOCKED)
+
+    @property
+    def maps(self) -> Tensor:
+        """The same memory as plain maps, for what treats each channel alike."""
+        if not self.lanes:
+            return self.tensor
+        count, blocks, *rest = self.split.shape
+        return self.tensor.like((count * blocks, *rest), channels_last(4))
+
+
+Values = list[Any]
+
+
+class Planner(Assembly, Supply):
+    """With `maps`, the inputs' forms are a bucket's, and each call brings its `buckets.Sizes`."""
+
+    def __init__(self, supply: Supply, is_exact: bool, maps: Maps | None = None) -> None:
+        super().__init__(supply, is_exact)
+        #: By the number of their row, in the order in which a call gives their addresses.
+        self.ends: dict[int, Tensor] = {}
+        self.held_bytes = 0
+        self._maps = maps
+        self._known: dict[Any, Any] = {}
+        self._borders: dict[int, tuple[Dims, float]] = {}
+
+    def plan(self, rows: Sequence[Row], forms: Sequence[Tensor | None], sizes: Dims) -> None:
+        values: Values = []
+        inputs, watched = iter(forms), bounds.watched(rows)
+        self._last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
+        for self._number, row in enumerate(rows):
+            self._row, least = row, watched.get(self._number)
+            operands: Values = [None if n is None else values[n] for n in row.inputs]
+            value: Value | None = None
+            if row.op == "weight":
+                value = Value(self.weight(*row.options, least))  # type: ignore[call-arg]
+            elif row.op == "input":
+                value = self._input(next(inputs))
+            elif row.op == "output":
+                self._output(*operands, *row.options)
+            elif row.op in VIEWS:
+                options = views.resolved(row.options, sizes)
+                value = Value(self._view(self.plain(operands[0]), options))
+            else:
+                self._fill_border(operands[0])
+                value = OPERATIONS[row.op](self, operands, *row.options)
+            if value and least is not None and row.op != "weight":
+                self.act(partial(bounds.check, value.tensor.unbroadcast(), least), value.tensor)
+            values.append(value)
+
+    def _extent(self, number: int | None) -> int | None:
+        return self._maps.extent_of.get(number) if self._maps and number is not None else None
+
+    def _require_alike(self, *numbers: int | None) -> None:
+        if len({self._extent(number) is None for number in numbers}) > 1:
+            raise ValueError("a map meets one that cannot be rounded up alike")
+
+    def _input(self, form: Tensor | None) -> Value | None:
+        if form is None:
+            return None
+        if min(form.strides, default=0) < 0:
+            raise ValueError("an input is reversed")
+        tensor = self.ends[self._number] = self.given(form)
+        if self._extent(self._number) is not None:
+            tensor = self.temporary(form, form.order)
+            self.act(partial(buckets.take_in, self._number, tensor), tensor)
+        return Value(tensor)
+
+    def _output(self, value: Value, order: Dims) -> None:
+        if sorted(order) != list(range(value.tensor.ndim)):
+            raise ValueError(f"{order} is no order of {value.tensor.ndim} axes")
+        tensor = self.plain(value, order)
+        result = tensor.like(tensor.shape, order)
+        if self._extent(self._number) is not None:
+            tensor, result = self.dense(tensor, order), self.given(result)
+            self.act(partial(buckets.give_out, self._number, tensor), tensor)
+        elif tensor.is_dense(order) and self.is_own(tensor):
+            self.give(tensor)
+        else:
+            self.copy(tensor, result := self.given(result._replace(offset=0)))
+        self.ends[self._number] = result
+
+    def _view(self, tensor: Tensor, options: tuple[Any, ...]) -> Tensor:
+        if self._row.op != "reshape":
+            return views.viewed(tensor, self._row.op, options)
+        return views.reshaped(tensor, *options) or self.dense(tensor).like(*options)
+
+    def _fill_border(self, value: Value) -> None:
+        window = self._maps and self._maps.windows.get(self._number)
+        source = self._row.inputs[0]
+        if not window or not any(window.after) or source is None:
+            return
+        border = window.after, -math.inf if self._row.op == "max_pool" else 0.0
+        if self._borders.get(source) != border:
+            self._borders[source] = border
+            self._known.pop(value, None)
+            extent: Any = self._extent(source)
+            self.act(partial(buckets.fill_border, value.maps, extent, *border), value.tensor)
+
+    def plain(self, value: Value, order: Sequence[int] | None = None) -> Tensor:
+        """Return a value with strides. One in blocks is copied to `order`, or channels-last."""
+        if not value.lanes:
+            return value.tensor
+        tensor = self.temporary(value.tensor, order or channels_last(4))
+        self.copy(value.split, tensor.split(1, value.split.shape[1]))
+        return tensor
+
+    def regular(self, value: Value | None, broadcasts: bool = False) -> Tensor | None:
+        """Return a value as a tensor that a rule takes."""
+        if value is None:
+            return None
+        tensor = self.plain(value)
+        is_taken = (tensor.unbroadcast() if broadcasts else tensor).is_regular
+        return tensor if is_taken else self.dense(tensor)
+
+    def in_blocks(self, value: Value, lanes: int, is_copied: bool = False) -> Value:
+        if value.lanes and not is_copied:
+            return value
+        blocked = Value(self.temporary(value.tensor), lanes)
+        src = value.split if value.lanes else value.tensor.split(1, blocked.split.shape[1])
+        self.copy(src, blocked.split)
+        return blocked
+
+    def apply(
+        self,
+        describe: Callable[..., ds.Descriptor],
+        inputs: Sequence[Tensor | None],
+        *options: Any,
+    ) -> Tensor:
+        """Add `describe(output, *inputs, *options)`, which is a rule, and return its result."""
+        forms = in_slots(inputs)
+        if (known := self._known.get(key := (describe, forms, options))) is None:
+            output = Output(forms[0].dtype, None, OneDnn.max_bytes)
+            d = describe(output, *forms, *options)
+            if not output.tensor.size or any(t and t.dtype != forms[0].dtype for t in forms):
+                raise ValueError("a result is empty, or the dtypes differ")
+            known = self._known[key] = output.tensor, *self.pieces(d)
+        result, pieces, loss = known
+        dst = self.temporary(result)._replace(strides=result.strides)
+        self.run(pieces, inputs, dst)
+        self.loss += loss
+        return dst
+
+    def by_rule(self, values: Values, *options: Any) -> Value:
+        operator = OPERATORS[self._row.op]
+        inputs = [self.regular(value, operator.broadcasts) for value in values]
+        return Value(self.apply(operator.rule, inputs, *options))
+
+    def by_rows(self, values: Values, *options: Any) -> Value:
+        """Tiles need dense rows."""
+        return self.by_rule([Value(self.dense(self.plain(values[0]))), *values[1:]], *options)
+
+    def unary(self, values: Values, *function: Any) -> Value:
+        (value,) = values
+        tensor = value.tensor if value.lanes else self.dense(value.tensor, value.tensor.order)
+        return Value(self.apply(_unary, [tensor], _activation(*function)), value.lanes)
+
+    def binary(self, values: Values, kind: str) -> Value:
+        left, right = values
+        extents = [self._extent(source) for source in self._row.inputs]
+        if extents != [None, None]:
+            areas = [v.tensor.shape[-2:] for v in values]
+            if (None in extents and prod(areas[extents.index(None)]) > 1) or (
+                None not in extents and areas[0] != areas[1]
+            ):
+                raise ValueError("a map meets one that cannot be rounded up alike")
+        if left.lanes == right.lanes > 0 and left.tensor.shape == right.tensor.shape:
+            return Value(self.by_rule([Value(v.tensor) for v in values], kind).tensor, left.lanes)
+        return self.by_rule(values, kind)
+
+    def cast(self, values: Values, dtype: str) -> Value:
+        tensor = self.plain(values[0])
+        self.copy(tensor, dst := self.temporary(tensor._replace(dtype=dtype), tensor.order))
+        return Value(dst)
+
+    def cat(self, values: Values, axis: int) -> Value:
+        self._require_alike(*self._row.inputs)
+        is_blocked = axis == 1 and all(value.lanes for value in values)
+        parts = [value.split if is_blocked else self.plain(value) for value in values]
+        output = Output(parts[0].dtype, None, OneDnn.max_bytes)
+        d: Any = OPERATORS["cat"].rule(output, *parts, axis)
+        whole = self.temporary(output.tensor, _BLOCKED if is_blocked else output.tensor.order)
+        start = 0
+        for part, _ in d.pairs:
+            self.copy(part, whole.narrow(axis, start, part.shape[axis]))
+            start += part.shape[axis]
+        if not is_blocked:
+            return Value(whole)
+        count, blocks, lanes, *area = whole.shape
+        return Value(whole.like((count, blocks * lanes, *area)), lanes)
+
+    def pool(self, values: Values, *options: Any) -> Value:
+        (value,), extent = values, self._extent(self._row.inputs[0])
+        is_padded_mean = extent is not None and buckets.is_global(self._row)
+        area = value.tensor.shape[2:]
+        if is_padded_mean:
+            self._borders.clear()
+            self.act(partial(buckets.fill_border, value.maps, extent, area, 0.0), value.tensor)  # type: ignore[arg-type]
+        tensor = self.by_rule([Value(value.maps)], *options).tensor
+        if is_padded_mean:
+            factor = self.temporary(tensor.like((1,)))
+            self.act(partial(buckets.write_growth, factor, extent, prod(area)), factor)  # type: ignore[arg-type]
+            tensor = self.apply(OPERATORS["binary"].rule, [tensor, factor], "mul")
+        if not value.lanes:
+            return Value(tensor)
+        tensor = self.dense(tensor, channels_last(4))
+        tensor = tensor.like((*value.tensor.shape[:2], *tensor.shape[2:]))
+        return Value(tensor, value.lanes if prod(tensor.shape[2:]) > 1 else 0)
+
+    def linear(self, values: Values, activation: Any) -> Value:
+        inputs = [value and self.dense(self.plain(value)) for value in values]
+        return Value(self.apply(_product, inputs, "linear", activation, None, True))
+
+    def convolution(self, values: Values, geometry: Any, activation: Any) -> Value:
+        x, weight, bias, residual = values
+        if residual:
+            self._require_alike(self._number, self._row.inputs[3])
+        options = "convolution", activation, geometry, None, True, False
+        if blocked := self._blocked(x, weight.tensor, bias and bias.tensor, residual, options):
+            return blocked
+        order = channels_last(x.tensor.ndim) if x.tensor.ndim == geometry[0] + 2 else None
+        src, addend = (v and self.dense(self.plain(v), order) for v in (x, residual))
+        return Value(
+            self.apply(_product, [src, weight.tensor, bias and bias.tensor, addend], *options)
+        )
+
+    def _blocked(
+        self, x: Value, weight: Tensor, bias: Tensor | None, residual: Value | None, options: Any
+    ) -> Value | None:
+        """Run a 2-d convolution on maps in blocks, unless its input is channels-last already."""
+        lanes, src = library.load().lanes, x.tensor
+        if not weight.ndim == src.ndim == 4 or src.dtype != "float32" or lanes < 8:
+            return None
+        is_thin = src.shape[1] < lanes
+        if not is_thin and (src.shape[1] % lanes or (not x.lanes and src.strides[1] == 1)):
+            return None
+        forms = in_slots(
+            [
+                src.like(src.shape),
+                weight,
+                bias,
+                residual and residual.tensor.like(residual.tensor.shape),
+            ]
+        )
+        if (key := (forms, options)) not in self._known:
+            self._known[key] = self._blocked_plan(forms, options, lanes)
+        if (known := self._known[key]) is None:
+            return None
+        result, pieces = known
+        src = self.dense(src) if is_thin else self.in_blocks(x, lanes).tensor
+        if residual is None:
+            dst = Value(self.temporary(result), lanes)
+        else:  # The sum overwrites it.
+            is_needed = self._last_use[self._row.inputs[3]] > self._number or residual is x
+            dst = self.in_blocks(residual, lanes, is_copied=is_needed)
+        self.run(pieces, [src, weight, bias], dst.tensor)
+        return dst
+
+    def _blocked_plan(
+        self, forms: Any, options: Any, lanes: int
+    ) -> tuple[Tensor, list[Piece]] | None:
+        d: Any = _product(Output("float32", None, OneDnn.max_bytes), *forms, *options)
+        if not d.transposed and d.dst.shape[1] % lanes == 0:
+            with suppress(UnsupportedError):
+                return d.dst, self.pieces(
+                    ds.BlockedConvolution(d.dst, replace(d, asked=None), lanes)
+                )[0]
+        return None
+
+    def pieces(self, d: ds.Descriptor) -> tuple[list[Piece], float]:
+        if self._maps and isinstance(d, ds.Convolution):
+            d = replace(d, asked=None)  # Tiles would only multiply a bucket's primitives.
+        return super().pieces(d)
+
+    def attention(self, values: Values, *options: Any) -> Value:
+        operator, inputs = OPERATORS["attention"], []
+        takes: Any = operator.takes
+        for at, value in enumerate(values):
+            tensor = self.regular(value, broadcasts=True)
+            if tensor is not None and at != operator.mask and not takes(*in_slots([tensor])):
+                tensor = self.dense(tensor)
+            inputs.append(tensor)
+        forms = in_slots(inputs)
+        if (key := ("attention", forms, options)) not in self._known:
+            self._known[key] = self._attention_plan(forms, options)
+        d, result, plan = self._known[key]
+        dst = self.temporary(result)._replace(strides=result.strides)
+        if isinstance(plan, BlockedAttention):
+            self.act(partial(_attend, plan, inputs, dst), *inputs, dst)
+            self.loss += _BLOCKED_ATTENTION * _is_short(d)
+            return Value(dst)
+        self.run(plan, inputs, dst)
+        if mask := inputs[3]:
+            self.act(partial(_clear, dst, mask), dst, mask)
+        return Value(dst)
+
+    def _attention_plan(self, forms: Any, options: Any) -> tuple[ds.Attention, Tensor, Any]:
+        query = forms[0]
+        shape = (*query.shape[:-1], forms[2].shape[-1])
+        # The heads of a position lie side by side, as the next linear layer wants them.
+        result = query.like(shape, (0, 2, 1, 3) if query.ndim == 4 else None)._replace(slot=OUTPUT)
+        d: Any = OPERATORS["attention"].rule(
+            Output(query.dtype, result, OneDnn.max_bytes), *forms, *options
+        )
+        if self.is_exact and _is_short(d):
+            with suppress(UnsupportedError):
+                return d, result, self.pieces(d)[0]
+        plan = BlockedAttention(d, result, self)
+        self.held_bytes += plan.nbytes
+        return d, result, plan
+
+
+def _is_short(d: ds.Attention) -> bool:
+    scores = prod(d.dst.shape[:-1]) * d.key.shape[-2]
+    return scores <= _MOST_DIRECT_SCORES and d.dst.dtype == "float32"
+
+
+def _attend(plan: BlockedAttention, inputs: list[Tensor | None], dst: Tensor, frame: Frame) -> None:
+    plan([t and array_at(frame.addresses, t) for t in inputs], array_at(frame.addresses, dst))
+
+
+def _clear(dst: Tensor, mask: Tensor, frame: Frame) -> None:
+    clear_blind_rows(array_at(frame.addresses, dst), array_at(frame.addresses, mask))
+
+
+def _activation(name: str, alpha: float, beta: float) -> Activation:
+    return Activation(name, float(alpha), float(beta))
+
+
+def _unary(output: Output, src: Tensor, function: Activation) -> ds.Descriptor:
+    return ds.Unary(output(src.shape, src.order), src, function)
+
+
+def _product(output: Output, *arguments: Any) -> ds.Descriptor:
+    """Describe a layer, whose activation may be one that only graphs have."""
+    operator, activation, *options = arguments[4:]
+    d: Any = OPERATORS[operator].rule(output, *arguments[:4], *options)
+    function = activation and _activation(*activation)
+    described: ds.Descriptor = replace(d, epilogue=d.epilogue._replace(activation=function))
+    return described
+
+
+#: Each takes the operands and the options. Those `by_rule` have the options of `ops/`.
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    "linear": Planner.linear,
+    "convolution": Planner.convolution,
+    "attention": Planner.attention,
+    "unary": Planner.unary,
+    "binary": Planner.binary,
+    "cast": Planner.cast,
+    "cat": Planner.cat,
+    **dict.fromkeys(("max_pool", "avg_pool", "adaptive_avg_pool"), Planner.pool),
+    **dict.fromkeys(("layer_norm", "rms_norm"), Planner.by_rows),
+    **dict.fromkeys(("softmax", "group_norm", "batch_norm", "matmul", "reduce"), Planner.by_rule),
+}

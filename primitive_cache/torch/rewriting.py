@@ -1,0 +1,72 @@
+"""Simplify a graph from Dynamo, in PyTorch's own terms, before it is cut into plans."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import fx
+
+from primitive_cache.torch import reading, segments
+from primitive_cache.torch.reading import example, name_of, shape_of
+
+_ATTENTION = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+
+
+def drop_idle(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if reading.is_idle(node):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def simplify_attention(graph: fx.Graph, written: set[int | None]) -> None:
+    """Convert each boolean mask once, and share the keys of grouped queries without a copy."""
+    masks: dict[tuple[Any, torch.dtype], fx.Node] = {}
+    for node in list(graph.nodes):
+        if name_of(node) != "scaled_dot_product_attention" or not reading.dtype_of(node):
+            continue
+        given: dict[str, Any] = dict(zip(_ATTENTION, node.args, strict=False)) | node.kwargs
+        mask, dtype = given.get("attn_mask"), example(node).dtype
+        if reading.dtype_of(mask) == "bool" and reading.storage(mask) not in written:
+            if (mask, dtype) not in masks:
+                with graph.inserting_before(node):
+                    masks[mask, dtype] = added = graph.call_function(
+                        segments.additive, (mask, dtype)
+                    )
+                with getattr(example(mask), "fake_mode", contextlib.nullcontext()):
+                    added.meta["example_value"] = example(mask).new_empty(
+                        example(mask).shape, dtype=dtype
+                    )
+                added.meta["is_mask"] = True
+            given["attn_mask"] = masks[mask, dtype]
+        repeated = given["key"], given["value"]
+        key, value = map(_before_repeating, repeated)
+        if key and value and shape_of(key)[1] == shape_of(value)[1]:
+            is_grouped = shape_of(given["query"])[1:-2] == shape_of(repeated[0])[1:2]
+            if is_grouped and not {reading.storage(key), reading.storage(value)} & written:
+                given |= {"key": key, "value": value, "enable_gqa": True}
+        node.args, node.kwargs = (), given
+        for unused in dict.fromkeys(repeated):
+            if not unused.users:
+                graph.erase_node(unused)
+
+
+def _before_repeating(node: Any) -> fx.Node | None:
+    """Return `x` of `x[:, :, None].expand(...).reshape(...)`, which repeats each head."""
+    chain = [node]
+    for name in ("reshape", "expand", "getitem"):
+        if name_of(chain[-1]) != name or not chain[-1].args:
+            return None
+        chain.append(chain[-1].args[0])
+    if not reading.dtype_of(chain[-1]) or len(shape := shape_of(chain[-1])) != 4:
+        return None
+    index, wide = chain[2].args[1], shape_of(chain[1])
+    whole = slice(None)
+    is_repeated = (
+        index in ((whole, whole, None), (whole, whole, None, whole, whole))
+        and wide[:2] + wide[3:] == shape
+        and shape_of(node) == (shape[0], shape[1] * wide[2], *shape[2:])
+    )
+    return chain[-1] if is_repeated else None

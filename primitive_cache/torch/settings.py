@@ -1,0 +1,84 @@
+"""How Dynamo is set while it captures for us. No other thread or later compilation sees it."""
+
+from __future__ import annotations
+
+import logging
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+_LOUD = "torch._subclasses.fake_tensor", "torch._dynamo.convert_frame", "torch._guards"
+
+
+@contextmanager
+def for_capture(most_graphs: int) -> Iterator[None]:
+    import torch._dynamo
+    import torch.fx.experimental._config as shapes
+
+    with ExitStack() as stack:
+        # Sizes that happen to be equal, as in a square image, need not stay so.
+        stack.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+        stack.enter_context(
+            torch._dynamo.config.patch(
+                skip_nnmodule_hook_guards=False,
+                skip_tensor_guards_with_matching_dict_tags=False,
+                invalidate_compile_context_weakrefs=True,
+                specialize_float=True,
+                suppress_errors=False,
+                recompile_limit=most_graphs,
+            )
+        )
+        stack.enter_context(_on_this_thread(torch._C, "_select_conv_backend", _without_guards))
+        stack.enter_context(_quietly())
+        if threading.active_count() > 1:
+            # A capture ends by rewinding these, so other threads would draw their numbers twice.
+            stack.enter_context(_on_this_thread(torch.random, "set_rng_state", _not_at_all))
+            stack.enter_context(_on_this_thread(random, "setstate", _not_at_all))
+        yield
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """These log a traceback for a failure that we answer by running the original."""
+    loggers, owner = list(map(logging.getLogger, _LOUD)), threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread != owner or record.levelno < logging.WARNING
+
+    with ExitStack() as stack:
+        for logger in loggers:
+            logger.addFilter(is_shown)
+            stack.callback(logger.removeFilter, is_shown)
+        yield
+
+
+def _on_this_thread(
+    home: Any, name: str, instead: Callable[..., Any]
+) -> AbstractContextManager[Any]:
+    original, owner = getattr(home, name), threading.get_ident()
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == owner and torch.compiler.is_compiling():
+            return instead(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return mock.patch.object(home, name, chosen)
+
+
+def _without_guards(select: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch picks a convolution's kernel by size, and each threshold would cost a capture.
+
+    All those on the CPU give the same layout, which is all that Dynamo asks for.
+    """
+    sizes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+    with sizes.suppress_guards() if sizes and x.device.type == "cpu" else ExitStack():
+        return select(x, *args, **kwargs)
+
+
+def _not_at_all(*args: Any) -> None:
+    """Do nothing."""

@@ -1,0 +1,276 @@
+"""Dynamo's traps: whatever changes after a capture, the answer is the original's."""
+
+import copy
+import io
+import threading
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from primitive_cache.torch import capture, optimize, partition, summary
+from support.__init__ import python
+from support.torches import assert_same, compare, running, steps
+
+X = torch.linspace(-1, 1, 12).view(3, 4)
+
+
+class Net(nn.Module):
+    def __init__(self, body=lambda m, x: m.last(m.act(m.first(x)))):
+        super().__init__()
+        self.first, self.act, self.last = nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)
+        self.body, self.options = body, types.SimpleNamespace(scales={"a": 1})
+        self.array = np.ones(2)
+        self.register_parameter("extra", None)
+
+    def forward(self, x, *, shift=0):
+        return self.body(self, x) + shift
+
+
+def pair(*body):
+    model = Net(*body).eval()
+    return optimize(model), model
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).eval()
+
+
+CHANGES = {
+    "m.options.scales['a'] = 5": lambda m: m.options.scales["a"],
+    "m.late = 5": lambda m: getattr(m, "late", 1),
+    "m.array[0] = 5": lambda m: float(m.array[0]),
+    "m.extra = nn.Parameter(torch.tensor(5.0))": lambda m: 1 if m.extra is None else m.extra,
+    "m.act.forward = torch.sin": lambda m: 1,
+    "m.act = nn.Sigmoid().eval()": lambda m: 1,
+    "m.first.bias = None": lambda m: 1,
+    "m.first.weight = m.last.weight": lambda m: 1,
+    "m.first.weight.data = m.first.weight.data.t()": lambda m: 1,
+    "m.act.register_forward_hook(lambda _, x, y: y * 5)": lambda m: 1,
+    "m.last.register_forward_pre_hook(lambda _, x: x[0] * 5)": lambda m: 1,
+    "m.register_forward_hook(lambda _, x, y: y * 5)": lambda m: 1,
+}
+
+
+@pytest.mark.parametrize(("change", "read"), CHANGES.items(), ids=CHANGES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_change_after_the_capture_is_seen(change, read, mode):
+    fast, model = pair(lambda m, x: m.last(m.act(m.first(x))) * read(m))
+    with mode():
+        before = fast(X), fast(X)
+    for m in (fast, model):
+        exec(change, {"m": m, "nn": nn, "torch": torch})
+    with mode(), running() as ran:
+        assert_same(after := fast(X), model(X))
+    assert "linear" in " ".join(ran) and not torch.allclose(after, before[1])
+
+
+def test_a_hook_gets_real_tensors_and_plans_return_once_it_is_removed():
+    (fast, model), seen = pair(), []
+    compare(fast, model, X, ours="[linear+tanh linear]")
+    handle = fast.act.register_forward_hook(lambda _, x, y: seen.append(y.numpy()))
+    compare(fast, model, X, ours="linear linear")
+    handle.remove()
+    compare(fast, model, X, ours="[linear+tanh linear]")
+    assert len(seen) == 1 and "1 times, because a module in it has hooks" in summary(fast)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: hasattr(x, "logits"),
+        lambda x: x.dtype is torch.float32,
+        lambda x: torch.is_inference_mode_enabled(),
+        lambda x: len(x) > 2,
+        lambda x: x.is_contiguous(),
+    ],
+)
+def test_each_call_takes_its_own_branch(test):
+    fast, model = pair(lambda m, x: m.first(x) if test(x) else m.last(x))
+    for mode in (torch.inference_mode, torch.no_grad):
+        for x in (X, X[:2], X.T.contiguous().T):
+            with mode():
+                assert_same(fast(x), model(x))
+
+
+def test_many_models_of_one_class_each_get_plans_and_their_own_weights():
+    pairs = [pair() for _ in range(10)]
+    for fast, model in pairs * 2:
+        compare(fast, model, X, ours="[linear+tanh linear]")
+
+
+def test_the_backend_serves_two_models_of_one_class():
+    models = [mlp(), mlp()]
+    compiled = [torch.compile(m, backend="primitive_cache", dynamic=True) for m in models]
+    for fast, model in [*zip(compiled, models, strict=True)] * 2:
+        compare(fast, model, X, ours="[linear+tanh linear]")
+    with pytest.warns(RuntimeWarning, match="it computes gradients"):
+        compiled[0](X).sum().backward()
+    assert models[0][0].weight.grad.any()
+
+
+def test_after_the_most_captures_the_layers_answer_and_the_graphs_stay():
+    fast, model = pair(lambda m, x: m.first(x) * m.options.scales["a"])
+    for scale in (*range(2, 12), 2):
+        fast.options.scales["a"] = model.options.scales["a"] = scale + 0.5
+        for _ in range(2):
+            compare(fast, model, X, ours="[linear]" if scale < 10 else "linear")
+    assert "4 times, because it has been captured 8 times" in summary(fast)
+
+
+def test_a_square_first_image_and_keywords_need_no_second_capture():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3)).eval()
+    fast = optimize(model)
+    for shape in ((3, 3, 9, 9), (2, 3, 30, 11), (17, 3, 90, 200)):
+        compare(lambda x: fast(input=x), model, torch.randn(shape), ours="[conv+relu conv]")
+    assert "captured 1 graphs" in summary(fast)
+    compare(fast, model, torch.randn(1, 3, 5, 5), ours="[conv+relu conv]")
+    compare(fast, model, torch.randn(0, 3, 5, 5), ours="")
+
+
+def saved(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, saved])
+def test_a_copy_of_a_captured_model_has_its_own_weights(copied):
+    fast = optimize(model := mlp())
+    compare(fast, model, X, ours=2)
+    twin, other = copied(fast), mlp()
+    twin.load_state_dict(other.state_dict())
+    compare(twin, other, X, ours="[linear+tanh linear]")
+    compare(fast, model, X, ours="[linear+tanh linear]")
+
+
+def test_errors_are_pytorchs_own_and_a_bad_call_costs_no_later_plan(caplog):
+    fast = optimize(model := mlp())
+    with torch.no_grad(), pytest.raises(RuntimeError, match="mat1 and mat2 shapes"):
+        fast(torch.ones(3, 5))
+    compare(fast, model, X, ours="[linear+tanh linear]")
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_forward_may_catch_a_layers_error():
+    def guarded(m, x):
+        try:
+            return m.first(x)
+        except RuntimeError:
+            return x
+
+    compare(*pair(guarded), torch.ones(3), ours="")
+
+
+def test_a_bug_of_ours_surfaces(monkeypatch):
+    monkeypatch.setattr(partition.Partition, "rewritten", lambda self: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        steps(optimize(mlp()), X)
+
+
+@pytest.mark.parametrize("make", [mlp, lambda: nn.Linear(4, 4).eval()])
+def test_script_export_trace_and_compile_still_work(make):
+    fast = optimize(model := make())
+    compare(fast, model, X, ours=len(list(model.parameters())) // 2)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for other in (
+            torch.jit.script(fast),
+            torch.jit.trace(fast, X),
+            torch.export.export(fast, (X,)).module(),
+            torch.compile(fast, backend="eager", fullgraph=True),
+        ):
+            assert_same(other(X * 2), model(X * 2))
+
+
+def during_a_capture(monkeypatch, work):
+    """Run `work` in this thread while another is in the middle of a capture."""
+    begun, done, rewritten = threading.Event(), threading.Event(), partition.Partition.rewritten
+
+    def slow(self):
+        begun.set()
+        assert done.wait(60)
+        return rewritten(self)
+
+    monkeypatch.setattr(partition.Partition, "rewritten", slow)
+    (thread := threading.Thread(target=steps, args=(optimize(mlp()), X))).start()
+    try:
+        assert begun.wait(60)
+        return work()
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_capture_does_not_rewind_other_threads_random_numbers(monkeypatch):
+    drawn = during_a_capture(monkeypatch, lambda: torch.rand(8))
+    assert not torch.equal(drawn, torch.rand(8))
+
+
+def test_a_capture_leaves_other_threads_their_plans_and_branches(monkeypatch):
+    fast, model = pair()
+    compare(fast, model, X, ours=2)
+
+    def work():
+        compare(fast, model, X, ours="[linear+tanh linear]")
+        return torch.compiler.is_compiling(), torch._dynamo.config.specialize_float
+
+    assert during_a_capture(monkeypatch, work) == (False, False)
+
+
+def test_a_capture_leaves_dynamos_settings_as_they_were():
+    before = torch._dynamo.config.get_config_copy()
+    compare(*pair(), X, ours=2)
+    assert torch._dynamo.config.get_config_copy() == before
+
+
+def test_a_fork_waits_for_another_threads_capture():
+    python("""
+        import os, threading, time, torch
+        from torch import nn
+        from primitive_cache.torch import optimize, partition, summary
+
+        def answer():
+            fast = optimize(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval())
+            with torch.no_grad():
+                fast(torch.ones(2, 4))
+            assert "ran 1 plans" in summary(fast)
+
+        begun, rewritten = threading.Event(), partition.Partition.rewritten
+        partition.Partition.rewritten = lambda self: (begun.set(), time.sleep(0.3), rewritten(self))[2]
+        threading.Thread(target=answer).start()
+        begun.wait()
+        if not (child := os.fork()):
+            answer()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_an_older_pytorch_gets_the_layers(monkeypatch):
+    monkeypatch.setattr(capture, "IS_AVAILABLE", False)
+    fast, model = pair()
+    compare(fast, model, X, ours="linear linear")
+    assert "needs PyTorch 2.13" in summary(fast)
+
+
+def test_the_parts_of_a_model_that_cannot_be_captured_are():
+    model = Net(lambda m, x: m.act(x) if x.sum().item() < 1 else x).eval()
+    model.act = mlp()
+    compare(fast := optimize(model), model, X, ours=2)
+    compare(fast, model, X, ours="[linear+tanh linear]")
+    assert "because Dynamo cannot capture Net" in summary(fast)
+
+
+def test_an_idle_model_warns_once_with_the_cure_and_the_summary_counts():
+    fast = optimize(mlp())
+    with pytest.warns(RuntimeWarning, match="gradients are on.*inference_mode") as caught:
+        fast(X), fast(X)
+    assert len(caught) == 1 and summary(fast).startswith("0% of the products")
+    steps(fast, X)
+    assert summary(fast).startswith("100% of the products")
+    assert "times, because gradients are on" in summary(fast)
+    with pytest.warns(RuntimeWarning, match="dtype=torch.float32"):
+        optimize(mlp().half())

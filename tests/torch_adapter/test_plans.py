@@ -1,0 +1,223 @@
+"""Plans as entries of the cache: buckets, memory, threads, recordings and frozen weights."""
+
+import copy
+import gc
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import primitive_cache as pc
+from primitive_cache.backends.onednn.backend import OneDnn
+from primitive_cache.backends.onednn.block import block
+from primitive_cache.caching.context import current
+from primitive_cache.graph import nodes
+from primitive_cache.ir.key import Key
+from primitive_cache.recordings import keys
+from primitive_cache.recordings.writer import Writer
+from primitive_cache.torch import optimize, summary
+from support.__init__ import python
+from support.torches import assert_same, compare, steps, trained
+
+
+class Maps(nn.Module):
+    """Every operation that a bucket's border could spoil."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, width, 5, 2, 2), nn.BatchNorm2d(width), nn.SiLU())
+        self.dilated = nn.Conv2d(width, width, 3, padding=2, dilation=2)
+        self.depthwise = nn.Conv2d(width, width, (3, 5), padding="same", groups=width)
+        self.gate, self.mix = nn.Conv2d(width, width, 1), nn.Conv2d(2 * width, width, 2)
+
+    def forward(self, x):
+        y = functional.max_pool2d(self.stem(x) - 3, 3, 2, 1)
+        y = self.depthwise(self.dilated(y).relu() + y)
+        y = y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid()
+        y = self.mix(torch.cat([y, functional.avg_pool2d(y, 3, 1, 1)], 1))
+        return y, functional.adaptive_avg_pool2d(y, 1)
+
+
+def poison():
+    block.reserve(1 << 20)
+    np.frombuffer(block._memory, np.uint8)[:] = 255
+
+
+@pytest.mark.parametrize("width", [16, 6])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_buckets_serve_maps_of_any_size_whatever_the_block_held(width, layout):
+    torch.manual_seed(0)
+    fast, draw = optimize(model := trained(Maps(width))), random.Random(0).randint
+    sizes = {(draw(33, 48), draw(33, 48)) for _ in range(40)}
+    for size in sorted(sizes):
+        poison()
+        compare(fast, model, torch.randn(2, 3, *size).contiguous(memory_format=layout), ours=5)
+    entries = list(map(current().find, list(current().slots)))
+    assert pc.stats().misses == len(sizes) and len({entry.plan for entry in entries}) <= 6
+
+
+def test_a_request_with_nan_gets_pytorchs_answer_and_leaves_no_trace():
+    fast = optimize(model := trained(Maps(16)))
+    for height in range(33, 38):
+        spoiled = torch.randn(1, 3, height + 1, 40)
+        spoiled[0, 0, -1, -1] = torch.nan
+        compare(fast, model, spoiled, ours=0)
+        compare(fast, model, torch.randn(1, 3, height, 39), ours=5)
+    assert "fell back 5 times, because a value is NaN" in summary(fast)
+
+
+def test_a_size_that_returns_earns_an_exact_plan_and_kept_results_stay():
+    fast = optimize(model := trained(Maps(16)))
+    inputs = [torch.randn(1, 3, 50, width) for width in (50, 51, *[53] * 40)]
+    with torch.no_grad():
+        assert_same([fast(x) for x in inputs], [model(x) for x in inputs])
+    assert (pc.stats().misses, pc.stats().hits, pc.stats().promotions) == (3, 39, 1)
+
+
+def stack(width=64):
+    layers = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+    return nn.Sequential(*layers, nn.LayerNorm(width)).eval()
+
+
+def test_new_lengths_share_primitives():
+    fast = optimize(model := stack())
+    for rows in range(64, 256):
+        compare(fast, model, torch.randn(rows, 64), ours="[linear+gelu linear layer_norm]")
+    assert pc.stats().misses == 192 and pc.stats().shared_misses < 64
+
+
+@pytest.mark.parametrize("size", [0, 2, 256])
+def test_threads_share_a_model_under_any_size(size):
+    pc.set_default(pc.PrimitiveCache(size=size))
+    fast = optimize(model := trained(Maps(16)))
+    inputs = [torch.randn(1, 3, 33 + at % 7, 40) for at in range(48)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(torch.no_grad()(fast), inputs))
+    assert_same(results, list(map(torch.no_grad()(model), inputs)))
+    assert pc.stats().hits + pc.stats().misses == 48 and pc.stats().entries <= size
+
+
+def test_the_block_is_counted_and_a_huge_request_does_not_keep_it():
+    def scratch():
+        fast = optimize(stack())
+        before = pc.memory().scratch.current
+        steps(fast, torch.ones(1000, 64).cumsum(1))
+        small = pc.memory().scratch.current - before
+        steps(fast, torch.ones(60_000, 64).cumsum(1))
+        assert pc.memory().scratch.peak - before > 60 << 20
+        return small, pc.memory().scratch.current - before
+
+    with ThreadPoolExecutor(1) as pool:
+        small, later = pool.submit(scratch).result()
+    assert small >= 1000 * 256 * 4 and later <= small
+
+
+def test_one_packed_copy_belongs_to_the_model_and_goes_with_it():
+    gc.collect()
+    before, model = pc.memory().weights.current, stack(256)
+    fast, whole = optimize(model), sum(p.nbytes for p in model.parameters())
+    for rows in (1, 2, 7, 100, 333):
+        compare(fast, model, torch.randn(rows, 256), ours=2)
+    assert pc.memory().weights.current - before == pytest.approx(whole, rel=0.01)
+    del fast
+    gc.collect()
+    assert pc.memory().weights.current == before and pc.stats().entries == 5
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_frozen_model_still_saves_copies_and_trains(fuse):
+    model, x = stack(128), torch.randn(5, 128)
+    fast = optimize(copy.deepcopy(model), inplace=True, freeze=True, fuse=fuse)
+    compare(fast, model, x, ours=2)
+    assert_same(fast.state_dict(), model.state_dict())
+    compare(copy.deepcopy(fast), model, x, ours=2)
+    for each in (fast, model):
+        (each(x) * x).sum().backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+    compare(fast, model, x, ours=2)
+
+
+def test_freezing_leaves_one_copy_in_memory():
+    python("""
+        import psutil, torch
+        from torch import nn
+        from primitive_cache.torch import optimize
+
+        def growth(width):
+            before = psutil.Process().memory_info().rss
+            model = nn.Sequential(*(nn.Linear(width, width) for _ in range(16))).eval()
+            with torch.no_grad():
+                optimize(model, inplace=True, freeze=True)(torch.ones(2, width))
+            return (psutil.Process().memory_info().rss - before) / (16 * 4 * width**2)
+
+        growth(8)
+        assert 0.9 < (copies := growth(2048)) < 1.25, copies
+    """)
+
+
+@pytest.mark.skipif("bfloat16" not in OneDnn().dtypes(), reason="this CPU has no bfloat16")
+def test_bfloat16_is_as_close_to_float32_as_pytorchs_own():
+    model, x = stack().bfloat16(), torch.randn(40, 64).bfloat16()
+    assert steps(fast := optimize(model), x) == "[linear+gelu linear layer_norm]"
+    with torch.no_grad():
+        ours, theirs, exact = fast(x), model(x), copy.deepcopy(model).float()(x.float())
+    assert ours.dtype is torch.bfloat16
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    model = trained(Maps(16))
+    inputs = [torch.randn(1, 3, 40, width) for width in range(33, 39)]
+    with pc.record(path := tmp_path / "run.jsonl"), torch.no_grad():
+        list(map(optimize(model), inputs))
+    pc.set_default(pc.PrimitiveCache(size=256))
+    return path, model, inputs
+
+
+def test_a_warm_start_builds_the_plans_before_the_model_exists(recorded):
+    path, model, inputs = recorded
+    assert pc.warm(path) == 6
+    before, fast = pc.stats(), optimize(model)
+    for x in inputs:
+        compare(fast, model, x, ours=5)
+    assert (pc.stats().misses, pc.stats().hits) == (before.misses, 6)
+
+
+def test_bench_replays_a_models_plans(recorded):
+    output = python(f"""
+        from primitive_cache.bench.cli import main
+        main(["bench", {str(recorded[0])!r}, "--policy", "lru", "--size", "4", "--json"])
+    """)
+    rows = json.loads(output.stdout)
+    assert {(row["mode"], row["misses"], row["unbuilt_lookups"]) for row in rows} == {
+        ("live", 6, 0)
+    }
+
+
+def test_a_damaged_graph_in_a_recording_is_passed_over(recorded, tmp_path):
+    with torch.no_grad():
+        optimize(recorded[1])(recorded[2][0])
+    (key,) = map(Key._make, current().slots)
+    draw, odd = random.Random(0), (0, -1, 1, 3, 2**31, 2**62, 0.5, None, "#9", "", [], [[]])
+
+    def damaged(value):
+        if not isinstance(value, list) or not value:
+            return draw.choice(odd)
+        at = draw.randrange(len(value))
+        return [*value[:at], damaged(value[at]), *value[at + 1 :]]
+
+    writer = Writer(path := tmp_path / "damaged.jsonl", name_of=keys.encode)
+    for _ in range(400):
+        text = json.dumps(damaged(json.loads(key.options[0])))
+        writer.lookup(key._replace(options=(text, *key.options[1:])))
+    writer.close()
+    pc.set_default(pc.PrimitiveCache(size=-1))
+    with pytest.warns(UserWarning, match="cannot be built here"):
+        assert 0 < pc.warm(path) < 200
+    assert keys.decode(keys.encode(key)) == key and key.operator == nodes.OPERATOR
