@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,13 @@ _HEADER = (
 )
 
 _served: dict[str, Any] = {}  # The one model of a worker process.
+
+
+class _Answer(NamedTuple):
+    result: Any
+    seconds: float
+    #: The graphs that the process has captured so far.
+    captures: int
 
 
 def requests(name: str, sizes: Sizes, count: int | None = None) -> Iterator[Request]:
@@ -60,10 +67,13 @@ def _load(name: str, variant: str, folder: str) -> int:
     return os.getpid()
 
 
-def _answer(
-    name: str, variant: str, turn: Sequence[Any]
-) -> tuple[list[Any], list[float], int, int]:
-    results, times = [], []
+def _captures(variant: str) -> int:
+    is_plain = variant in ("eager", "layers", *rivals.SESSIONS)
+    return 0 if is_plain else torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def _answer(name: str, variant: str, turn: Sequence[Any]) -> tuple[list[_Answer], int]:
+    answers = []
     for request in turn:
         tensors = list(map(torch.from_numpy, request))
         start = perf_counter()
@@ -74,10 +84,9 @@ def _answer(
             _served["answer"] = functools.partial(WORKLOADS[name].answer, _served["model"])
         with torch.inference_mode():
             result = _served["answer"](*tensors)
-        times.append(perf_counter() - start)
-        results.append(np.array(result))
-    counters = torch._dynamo.utils.counters if variant not in ("eager", *rivals.SESSIONS) else None
-    return results, times, counters["stats"]["unique_graphs"] if counters else 0, peak_rss()
+        taken = perf_counter() - start
+        answers.append(_Answer(np.array(result), taken, _captures(variant)))
+    return answers, peak_rss()
 
 
 @dataclass
@@ -111,16 +120,21 @@ def _run(name: str, variants: Sequence[str], arrays: list[list[Any]]) -> dict[st
             for variant, runner in runners.items():
                 with runner.awake():
                     answered = runner.worker.submit(_answer, name, variant, turn).result()
-                results, times, captures, runner.peak = answered
+                answers, runner.peak = answered
+                results = [answer.result for answer in answers]
                 expected = expected or results
-                runner.times += times
-                runner.captures.append(captures)
+                runner.times += [answer.seconds for answer in answers]
+                runner.captures += [answer.captures for answer in answers]
                 runner.error = max(runner.error, *map(error, results, expected))
     return runners
 
 
 def race(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: int | None) -> None:
-    """The variants take turns, each in its own process. Times leave the first answer out."""
+    """The variants take turns, each in its own process.
+
+    The first answer stands apart. The means also leave out, for all variants alike, each request
+    at which one captured a graph. The p99 and the longest keep those.
+    """
     gains: dict[str, dict[str, float]] = {}
     for name in names:
         arrays = [
@@ -131,7 +145,8 @@ def race(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: int
             with pool(1) as worker:
                 worker.submit(_export, name, arrays[0]).result()
         runners = _run(name, list(dict.fromkeys(("eager", "optimize", *entered))), arrays)
-        means = {variant: float(np.mean(runner.times[1:])) for variant, runner in runners.items()}
+        is_steady = ~np.diff([runner.captures for runner in runners.values()]).any(axis=0)
+        means = {v: float(np.mean(r.times[1:], where=is_steady)) for v, r in runners.items()}
         rows = []
         for variant, r in runners.items():
             gain = gains.setdefault(variant, {})[name] = means[variant] / means["optimize"]

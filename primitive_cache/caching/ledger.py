@@ -161,7 +161,11 @@ class Ledger:
 
     def admit(self, entry: Entry) -> bool:
         """Make room for a new entry and add it, unless it cannot fit."""
-        if not self.size or not self._could_hold(entry, entry._parts):
+        if not self.size:
+            return False
+        if not self._could_hold(entry, entry._parts):
+            if entry._parts:
+                self.parts.overflowed()
             return False
         self.flush()
         if self.auto:

@@ -60,6 +60,10 @@ class Parts:
         self._debt = max(self._debt - (_PAID_SHARING if has_room else _PAID_WAITING), 0)
         return has_room
 
+    def overflowed(self) -> None:
+        """Note that one entry's parts alone exceed the byte limit."""
+        self._debt = 2 * _MOST_DEBT
+
     def tally(self, parts: Iterable[Part]) -> None:
         for part in parts:
             self.misses += part.is_new

@@ -54,6 +54,11 @@ def check_dtype(name: str, dtype: np.dtype[Any], backend: Backend) -> str:
 
 def _tensor(operator: Operator, operand: Operand, slot: int, backend: Backend) -> Tensor:
     is_mask = slot == operator.mask and operand.dtype == bool
+    if slot == operator.mask and operand.dtype.kind in "iu":
+        raise TypeError(
+            f"{operator.name_of(slot)} has dtype {operand.dtype}. "
+            "If it holds 1 where a key counts, convert it with .astype(bool)"
+        )
     dtype = "bool" if is_mask else check_dtype(operator.name_of(slot), operand.dtype, backend)
     strides = tuple(stride // operand.dtype.itemsize for stride in operand.strides)
     return Tensor(operand.shape, strides, dtype, slot)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -64,19 +64,22 @@ class Assembly:
 
     def given(self, like: Tensor) -> Tensor:
         """Return a tensor whose address comes with each call, in the order of these requests."""
-        self._given.append((tensor := _limited(self._new(*like[:3]))).slot)
+        _limited(like.span * like.itemsize)
+        self._given.append((tensor := self._new(*like[:3])).slot)
         return tensor
 
     def weight(self, shape: Dims, dtype: str, least: float | None) -> Tensor:
-        if not all(type(size) is int and size > 0 for size in shape):
-            raise ValueError(f"no weight has the shape {shape}")
-        tensor = _limited(self._new(shape, dense_strides(shape), dtype))
+        tensor = self._new(shape, _weight_strides(shape, dtype), dtype)
         self._weights[tensor.slot] = len(self._weights), least
         return tensor
 
     def temporary(self, like: Tensor, order: Iterable[int] | None = None) -> Tensor:
-        tensor = _limited(self._new(like.shape, dense_strides(like.shape, order), like.dtype))
-        self._lives[tensor.slot] = [tensor.nbytes, len(self._steps), len(self._steps)]
+        return self.like(like.like(like.shape, order))
+
+    def like(self, dense: Tensor) -> Tensor:
+        """Return a temporary with the same strides."""
+        tensor = self._new(*dense[:3])
+        self._lives[tensor.slot] = [_limited(tensor.nbytes), len(self._steps), len(self._steps)]
         return tensor
 
     def is_own(self, tensor: Tensor) -> bool:
@@ -107,7 +110,7 @@ class Assembly:
 
     def pieces(self, d: Descriptor) -> tuple[list[Piece], float]:
         """Return the plans that compute `d`, and the microseconds that they lose."""
-        family = tiles.family_of(d)
+        family = tiles.family_of(d, is_sparing=True)
         sizes, cut = family.cut(family.sizes(d)) if family else ((), [])
         if not family or not cut or (self.is_exact and len(cut) > 1):
             return [(self.part(d, partial(compile_exact, d, d.dst)), {})], 0.0
@@ -163,10 +166,18 @@ class Assembly:
         return schedule, Wanted(name, each, most)
 
 
-def _limited(tensor: Tensor) -> Tensor:
-    if not 0 < tensor.span * tensor.itemsize <= OneDnn.max_bytes or not tensor.size:
+def _limited(nbytes: int) -> int:
+    if not 0 < nbytes <= OneDnn.max_bytes:
         raise ValueError("a tensor is empty, or takes 2 GiB or more")
-    return tensor
+    return nbytes
+
+
+@lru_cache(1024)
+def _weight_strides(shape: Dims, dtype: str) -> Dims:
+    if not all(type(size) is int and size > 0 for size in shape):
+        raise ValueError(f"no weight has the shape {shape}")
+    _limited(Tensor(shape, (), dtype).nbytes)
+    return dense_strides(shape)
 
 
 def _tile(family: tiles.Family, form: Dims) -> OneDnnPlan:

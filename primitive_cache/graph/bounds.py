@@ -6,15 +6,15 @@ runs only on values that make none: far from overflow, and so neither infinite n
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.schedule import Frame
 from primitive_cache.errors import RefusalError
-from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Row
+from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Row, rows_of
 from primitive_cache.ir.tensors import Tensor
 
 #: The square of this is still finite.
@@ -29,12 +29,13 @@ def _kind(row: Row) -> str:
     return str(row.options[0]) if row.op in ("unary", "binary") else row.op
 
 
-def watched(rows: Sequence[Row]) -> dict[int, float]:
+@functools.lru_cache(256)
+def watched(text: str) -> dict[int, float]:
     """Return the rows whose values must be checked, each with the least that it may hold.
 
     That is -inf for one that only reaches a softmax, as a mask does.
     """
-    least: dict[int | None, float] = {}
+    rows, least = rows_of(text), dict[int | None, float]()
     for number, row in reversed(list(enumerate(rows))):
         kind = _kind(row)
         if kind not in _LOSING and number not in least:

@@ -75,7 +75,7 @@ def _window(row: Row, rows: tuple[Row, ...]) -> Window | None:
     return None
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(256)
 def maps_of(text: str) -> Maps | None:
     """Return None unless the graph has maps of varying sizes, and can do with larger ones."""
     rows, extent_of, windows = rows_of(text), dict[Any, int](), {}

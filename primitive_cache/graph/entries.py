@@ -46,7 +46,7 @@ class Plan:
         maps: buckets.Maps | None = None,
     ) -> None:
         planner, rows = Planner(supply, is_exact, maps), rows_of(text)
-        planner.plan(rows, forms, sizes)
+        planner.plan(text, forms, sizes)
         self.schedule, self.wanted = planner.finish()
         self.inputs = {n: t for n, t in planner.ends.items() if rows[n].op == "input"}
         self.outputs = {n: t for n, t in planner.ends.items() if rows[n].op == "output"}

@@ -21,7 +21,7 @@ from primitive_cache.errors import UnsupportedError
 from primitive_cache.graph import bounds, buckets, views
 from primitive_cache.graph.assembly import Assembly, Piece, in_slots
 from primitive_cache.graph.buckets import Maps
-from primitive_cache.graph.nodes import VIEWS, Row
+from primitive_cache.graph.nodes import VIEWS, rows_of
 from primitive_cache.ir import descriptors as ds
 from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, channels_last
@@ -67,9 +67,9 @@ class Planner(Assembly, Supply):
         self._known: dict[Any, Any] = {}
         self._borders: dict[int, tuple[Dims, float]] = {}
 
-    def plan(self, rows: Sequence[Row], forms: Sequence[Tensor | None], sizes: Dims) -> None:
+    def plan(self, text: str, forms: Sequence[Tensor | None], sizes: Dims) -> None:
         values: Values = []
-        inputs, watched = iter(forms), bounds.watched(rows)
+        rows, inputs, watched = rows_of(text), iter(forms), bounds.watched(text)
         self._last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
         for self._number, row in enumerate(rows):
             self._row, least = row, watched.get(self._number)
@@ -82,8 +82,7 @@ class Planner(Assembly, Supply):
             elif row.op == "output":
                 self._output(*operands, *row.options)
             elif row.op in VIEWS:
-                options = views.resolved(row.options, sizes)
-                value = Value(self._view(self.plain(operands[0]), options))
+                value = Value(self._view(self.plain(operands[0]), sizes))
             else:
                 self._fill_border(operands[0])
                 value = OPERATIONS[row.op](self, operands, *row.options)
@@ -123,10 +122,16 @@ class Planner(Assembly, Supply):
             self.copy(tensor, result := self.given(result._replace(offset=0)))
         self.ends[self._number] = result
 
-    def _view(self, tensor: Tensor, options: tuple[Any, ...]) -> Tensor:
-        if self._row.op != "reshape":
-            return views.viewed(tensor, self._row.op, options)
-        return views.reshaped(tensor, *options) or self.dense(tensor).like(*options)
+    def _view(self, tensor: Tensor, sizes: Dims) -> Tensor:
+        op, _, named = self._row
+        if (view := self._known.get(key := (op, named, tensor[:2]))) is None:
+            options, start = views.resolved(named, sizes), Tensor(*tensor[:3])
+            if op != "reshape":
+                view = views.viewed(start, op, options)
+            elif (view := views.reshaped(start, *options)) is None:
+                return self.dense(tensor).like(*options)
+            self._known[key] = view
+        return Tensor(view.shape, view.strides, *tensor[2:4], tensor.offset + view.offset)
 
     def _fill_border(self, value: Value) -> None:
         window = self._maps and self._maps.windows.get(self._number)
@@ -179,7 +184,7 @@ class Planner(Assembly, Supply):
                 raise ValueError("a result is empty, or the dtypes differ")
             known = self._known[key] = output.tensor, *self.pieces(d)
         result, pieces, loss = known
-        dst = self.temporary(result)._replace(strides=result.strides)
+        dst = self.like(result)
         self.run(pieces, inputs, dst)
         self.loss += loss
         return dst
@@ -327,7 +332,7 @@ class Planner(Assembly, Supply):
         if (key := ("attention", forms, options)) not in self._known:
             self._known[key] = self._attention_plan(forms, options)
         d, result, plan = self._known[key]
-        dst = self.temporary(result)._replace(strides=result.strides)
+        dst = self.like(result)
         if isinstance(plan, BlockedAttention):
             self.act(partial(_attend, plan, inputs, dst), *inputs, dst)
             self.loss += _BLOCKED_ATTENTION * _is_short(d)

@@ -71,6 +71,19 @@ def _cover(size: int, bits: int = 3, edge: int = 0) -> list[tuple[int, int]]:
     return [(0, head), (size - tail, tail)]
 
 
+def _cover_sparingly(size: int) -> list[tuple[int, int]]:
+    """Use more tiles, of only the sizes 16, 64, 256 and so on. The last one may overlap."""
+    if size < _OWN_TILE:
+        return _cover(size)
+    large = 1 << ((size.bit_length() - 1) & ~1)
+    spans, end = [], 0
+    for length in (large, max(large // 4, _OWN_TILE), max(large // 16, _OWN_TILE)):
+        count = (size - end) // length
+        spans += [(end + at * length, length) for at in range(count)]
+        end += count * length
+    return spans + [(size - length, length)] * (end < size)
+
+
 def _by_rows(
     kind: type[ds.Descriptor],
     order: Dims,
@@ -161,7 +174,7 @@ def _batch_norm(d: ds.BatchNorm) -> Family | None:
     return _by_rows(ds.BatchNorm, *axes, fixed, moving) if moving else None
 
 
-def _convolution(d: ds.Convolution) -> Family | None:
+def _convolution(d: ds.Convolution, is_sparing: bool) -> Family | None:
     weight, window = d.weight, d.asked
     if window is None:
         return None
@@ -192,7 +205,8 @@ def _convolution(d: ds.Convolution) -> Family | None:
         is_batch_small = products * outputs < _LEAST_PER_SIGNAL
         if outputs < 1 or (signals > 1 and (signals > _MOST_SIGNALS or is_batch_small)):
             return (), []
-        one = (_scattering if is_transposed else _gathering)(stride, before, reach, inputs, outputs)
+        signal = stride, before, reach, inputs, outputs
+        one = _scattering(*signal) if is_transposed else _gathering(*signal, is_sparing)
         return (signals, outputs), [
             (form, read + at * inputs, written + at * outputs)
             for at in range(signals)
@@ -217,16 +231,19 @@ def _convolution(d: ds.Convolution) -> Family | None:
     return Family(name, *axes, cut, describe, reads, writes, products)
 
 
-def _gathering(stride: int, before: int, reach: int, inputs: int, outputs: int) -> list[Tile]:
+def _gathering(
+    stride: int, before: int, reach: int, inputs: int, outputs: int, is_sparing: bool
+) -> list[Tile]:
     """Return the tiles of a convolution. Each reads a halo, and only the ends are padded."""
     after = max((outputs - 1) * stride + reach - before - inputs, 0)
     left, right = -(-before // stride), -(-after // stride)
     if left + right > outputs or before >= reach:
         return []
-    if max(left, right) <= WIDEST_EDGE:
+    if max(left, right) <= WIDEST_EDGE and not is_sparing:
         spans = _cover(outputs, edge=right)
     else:
-        inner = [(left + start, length) for start, length in _cover(outputs - left - right)]
+        cover = _cover_sparingly if is_sparing else _cover
+        inner = [(left + start, length) for start, length in cover(outputs - left - right)]
         spans = [span for span in ((0, left), *inner, (outputs - right, right)) if span[1]]
     tiles: list[Tile] = []
     for start, length in spans:
@@ -258,7 +275,6 @@ _FAMILIES: dict[type, Callable[[Any], Family | None]] = {
     ds.Unary: _unary,
     ds.Binary: _binary,
     ds.Linear: _linear,
-    ds.Convolution: _convolution,
     ds.Softmax: _softmax,
     ds.LayerNorm: _row_norm,
     ds.RmsNorm: _row_norm,
@@ -266,7 +282,12 @@ _FAMILIES: dict[type, Callable[[Any], Family | None]] = {
 }
 
 
-def family_of(descriptor: ds.Descriptor) -> Family | None:
-    """Return None for an operator or a layout that has no tiles."""
+def family_of(descriptor: ds.Descriptor, is_sparing: bool = False) -> Family | None:
+    """Return None for an operator or a layout that has no tiles.
+
+    With `is_sparing`, a convolution has far fewer of them, as suits a model with many filters.
+    """
+    if isinstance(descriptor, ds.Convolution):
+        return _convolution(descriptor, is_sparing)
     function = _FAMILIES.get(type(descriptor))
     return function(descriptor) if function else None

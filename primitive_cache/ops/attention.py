@@ -117,6 +117,6 @@ def scaled_dot_product_attention(
     A boolean mask is True where a key counts. With `is_causal`, query `i` sees keys 0 to `i`. With
     `enable_gqa`, neighbouring heads of `query` share one of `key` and `value`.
     """
-    if dropout_p != 0:
+    if (type(dropout_p) is not float or dropout_p) and checks.number("dropout_p", dropout_p):
         raise UnsupportedError("scaled_dot_product_attention runs with dropout_p=0 only")
     return run("attention", (is_causal, scale, enable_gqa), (query, key, value, attn_mask), out)

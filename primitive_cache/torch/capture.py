@@ -5,6 +5,7 @@ So a failure comes before any of the model's code has had an effect, and the ori
 
 from __future__ import annotations
 
+import gc
 import threading
 import traceback
 import types
@@ -23,7 +24,7 @@ from primitive_cache.torch.report import Report
 
 #: Dynamo's guards and settings differ from release to release. Older ones get the layers alone.
 IS_AVAILABLE = torch.__version__ >= "2.13"
-_MOST_CAPTURES = 8
+_MOST_CAPTURES, _LONG_CAPTURE = 8, 2.0
 # A `forward` that changes what it reads would be captured at every call. So after a few captures
 # whose graphs never ran again, this many calls go without.
 _MOST_UNUSED, _PAUSE = 4, 256
@@ -143,6 +144,8 @@ class CapturedForward:
             result = compiled(self.module, args, kwargs)
         self._captured = self._captured or torch._dynamo.run(self._function)
         self._captures, self._unused, self._waited = self._captures + 1, self._unused + 1, 0
+        if gc.isenabled() and perf_counter() - start > _LONG_CAPTURE:
+            gc.collect()  # Or else a later request would stall over what Dynamo left behind.
         self.report.captured(perf_counter() - start)
         return result
 
@@ -153,7 +156,9 @@ _current = threading.local()
 def _lower(module: Any, examples: list[Any]) -> Callable[..., Any]:
     """Dynamo keeps each backend for good, so this one holds no model."""
     from primitive_cache.torch.backend import lowered
+    from primitive_cache.torch.thinning import thin_guards
 
+    thin_guards()
     return lowered(module, examples, _current.report)
 
 

@@ -35,6 +35,7 @@ def for_capture(most_graphs: int) -> Iterator[None]:
         )
         stack.enter_context(_on_this_thread(torch._C, "_select_conv_backend", _without_guards))
         stack.enter_context(_quietly())
+        stack.enter_context(_on_this_thread(torch._dynamo.utils, "warn_once", _not_at_all))
         if threading.active_count() > 1:
             # A capture ends by rewinding these, so other threads would draw their numbers twice.
             stack.enter_context(_on_this_thread(torch.random, "set_rng_state", _not_at_all))
@@ -80,5 +81,5 @@ def _without_guards(select: Callable[..., Any], x: Any, *args: Any, **kwargs: An
         return select(x, *args, **kwargs)
 
 
-def _not_at_all(*args: Any) -> None:
+def _not_at_all(*args: Any, **kwargs: Any) -> None:
     """Do nothing."""

@@ -92,3 +92,19 @@ def test_a_bad_call_names_its_cause(shapes, options, message):
 def test_no_keys_give_zeros():
     none = np.ones((0, 4), np.float32)
     assert attention(np.ones((2, 4), np.float32), none, none).tolist() == [[0] * 4] * 2
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-46])
+def test_a_scale_of_zero_gives_the_mean_whatever_ran_before(scale):
+    x = np.random.default_rng(0).standard_normal((2, 200, 16), np.float32)
+    pc.scaled_dot_product_attention(x * np.nan, x, x)
+    result = pc.scaled_dot_product_attention(x, x, x, scale=scale)
+    np.testing.assert_allclose(result, np.broadcast_to(x.mean(1)[:, None], x.shape), atol=1e-6)
+
+
+def test_a_mask_of_integers_and_a_dropout_of_arrays_are_named():
+    x = np.ones((3, 4), np.float32)
+    with pytest.raises(TypeError, match=r"attn_mask has dtype int64.*astype\(bool\)"):
+        pc.scaled_dot_product_attention(x, x, x, np.ones((3, 3), np.int64))
+    with pytest.raises(TypeError, match="dropout_p"):
+        pc.scaled_dot_product_attention(x, x, x, dropout_p=np.ones(3))

@@ -1,3 +1,13 @@
 import importlib.util
 
+import pytest
+
+from primitive_cache.backends.onednn import schedule
+
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["*"]
+
+
+@pytest.fixture(autouse=True)
+def early_binding(monkeypatch):
+    """So that two calls of a plan take both of its ways."""
+    monkeypatch.setattr(schedule, "_UNBOUND_CALLS", 1)

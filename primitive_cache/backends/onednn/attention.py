@@ -31,6 +31,7 @@ from primitive_cache.ir.tiles import round_down, round_up
 
 _ROWS, _FEWEST_ROWS = 128, 32  # In a block. With few, copying the keys for the product counts.
 _SCORES_PER_THREAD = 512 << 10
+_LEAST_SCALE = 2.0**-120  # With 0, a GEMM leaves its result as it was.
 _PLAN_BYTES, _RUN_BYTES = 4096, 400
 # `fmin` with this keeps a score on or below the diagonal, and makes any other -inf.
 _CAUSAL = np.where(np.tri(_ROWS, dtype=bool), np.float32(math.nan), np.float32(-math.inf))
@@ -116,7 +117,7 @@ class BlockedAttention(Allocating):
             tensors[2:4] = (t.narrow(t.ndim - 3, 0, 1) for t in tensors[2:4])
         tensors = _arranged(tensors)
         self._tensors, self._mask = tensors[:4], tensors[4].unbroadcast() if d.mask else None
-        self._scale = np.float32(d.scale).tobytes()
+        self._scale = np.float32(max(d.scale, _LEAST_SCALE, key=abs)).tobytes()
         *batch, length, _ = tensors[0].shape
         keys, threads = d.key.shape[-2], library.load().team_size()
         rows = min(length, _ROWS, max(round_down(2 * _SCORES_PER_THREAD // keys, 1), _FEWEST_ROWS))

@@ -8,19 +8,18 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from primitive_cache import accounting, limits
+from primitive_cache.backends.onednn import pages
 from primitive_cache.ir.dtypes import numpy_dtype
 from primitive_cache.ir.tensors import Tensor
 
 _ALWAYS_KEPT = 32 << 20
 _REQUESTS_REMEMBERED = 32
-_HUGE_PAGE = 2 << 20
 
 # One buffer over all addresses makes an array five times as fast as one made for each.
 _FIRST = mmap.PAGESIZE
@@ -60,23 +59,13 @@ class Block(threading.local):
             self._need = nbytes
         if nbytes > self._used:
             limits.require(nbytes - self._used, "a plan's intermediate results")
-            if self._memory is None or nbytes + _HUGE_PAGE > len(self._memory):
+            if self._memory is None or nbytes + pages.HUGE_PAGE > len(self._memory):
                 self._drop()
-                self._map(2 * nbytes + _HUGE_PAGE)  # Pages that nothing touches cost nothing.
+                self._memory, self._address = pages.mapped(2 * nbytes)
             self._charge = None
             self._charge = accounting.Charge(accounting.SCRATCH, nbytes)
             self._used = nbytes
         return self._address
-
-    def _map(self, nbytes: int) -> None:
-        try:
-            memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        except OSError as error:
-            raise MemoryError(f"a plan cannot map {nbytes:,} bytes: {error}") from None
-        with suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self._address, self._memory = start + -start % _HUGE_PAGE, memory
 
     def end_request(self) -> None:
         """Give a large block back, unless two recent requests needed most of it."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from primitive_cache import accounting, forking
 from primitive_cache.backends.assembly import Assembly
-from primitive_cache.backends.onednn import footprint
+from primitive_cache.backends.onednn import footprint, pages
 from primitive_cache.backends.onednn.binding.constants import Arg
 from primitive_cache.backends.onednn.binding.library import Handle, Library
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc, data_type_of
@@ -24,6 +24,8 @@ from primitive_cache.backends.onednn.plan import (
     aligned_bytes,
 )
 from primitive_cache.ir.tensors import OUTPUT, SCRATCH, Tensor, coalesce
+
+_MAPPED_FROM = 256 << 10
 
 
 def _is_spread(tensor: Tensor) -> bool:
@@ -166,7 +168,7 @@ class _Packed:
     __slots__ = ("_charge", "array")
 
     def __init__(self, nbytes: int) -> None:
-        self.array = aligned_bytes(nbytes)
+        self.array = (pages.side_by_side if nbytes >= _MAPPED_FROM else aligned_bytes)(nbytes)
         self._charge = accounting.Charge(accounting.WEIGHTS, nbytes)
 
 

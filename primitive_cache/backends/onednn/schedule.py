@@ -29,6 +29,10 @@ from primitive_cache.errors import RefusalError
 from primitive_cache.ir.tensors import CONSTANTS, SCRATCH, Tensor
 
 _STEP_BYTES, _BOUND_STEP_BYTES = 500, 2500
+# Most shapes never return. Binding a frame costs what it saves in this many calls.
+_UNBOUND_CALLS = 3
+_FEW_ROWS = 400  # Up to here, a loop is faster than NumPy, whose code a product has just evicted.
+_FLAT = "a normalized row is nearly constant"
 
 #: A slot of the schedule, and an offset in bytes.
 Place = tuple[int, int]
@@ -41,16 +45,40 @@ class Run(NamedTuple):
 
 
 class Frame:
-    """A schedule's memory objects. One call uses a frame at a time, since each holds a pointer."""
+    """Where a schedule's slots lie. One call uses a frame at a time."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._lib = lib = library.load()
         #: By slot. After the schedule's own come its scratch memory, and the address 0.
         self.addresses = [0] * (schedule.slots + 2)
         #: What the caller passes to the actions.
         self.sizes: Any = None
         self.weights: Sequence[int] | None = None
         self.block: int | None = None
+
+    def point(self, slots: Sequence[int], addresses: Sequence[int]) -> None:
+        for slot, at in zip(slots, addresses, strict=True):
+            self.addresses[slot] = at
+
+    def run(self, steps: Sequence[Run | Action]) -> None:
+        """Let each plan bind its own pointers."""
+        addresses = self.addresses
+        for step in steps:
+            if not isinstance(step, Run):
+                step(self)
+                continue
+            plan, places = step
+            *inputs, output = [addresses[at[0]] + at[1] if at else 0 for at in places]
+            out = plan.check and array_at([output], plan.dst._replace(slot=0))
+            if (doubts := plan.run(inputs, output, out)) is not None:
+                _mend(plan, out, doubts)
+
+
+class _BoundFrame(Frame):
+    """Has memory objects of its own for all steps, so a call binds only what has moved."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        super().__init__(schedule)
+        self._lib = lib = library.load()
         self.memories: dict[int, list[tuple[c_void_p, int]]] = defaultdict(list)
         self.calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
         self._scratch = schedule.slots
@@ -61,10 +89,9 @@ class Frame:
         flat = [c for c in checks if isinstance(c, FlatRows)]
         counts = [c.rows for c in flat]
         self._statistics = np.zeros((2, sum(counts)), np.float32)
-        self._limits = [
-            np.repeat(np.array(column, np.float32), counts)
-            for column in ([c.eps for c in flat], [c.most_deviations**2 for c in flat])
-        ]
+        limits = [[c.eps for c in flat], [c.most_deviations**2 for c in flat]]
+        self._limits = np.repeat(np.array(limits, np.float32), counts, axis=1)
+        self._columns = [row.data for row in (*self._statistics, *self._limits)]
         self._rows = 0
         for step in schedule.steps:
             if isinstance(step, Run):
@@ -72,7 +99,7 @@ class Frame:
             else:
                 self.calls.append((step, ()))
         if flat:
-            self.calls.append((Frame._refuse_flat_rows, ()))
+            self.calls.append((_BoundFrame._refuse_flat_rows, ()))
 
     def _add(self, run: Run) -> None:
         plan, scratch, absolute = run.plan, self._scratch, self._scratch + 1
@@ -104,7 +131,7 @@ class Frame:
                 call = passed(step.primitive), self._passed_stream, len(arguments), byref(arguments)
                 self.calls.append((execute, call))
         if plan.check is not None and not diverted:
-            self.calls.append((partial(_mend, run), ()))
+            self.calls.append((partial(_check, run), ()))
 
     def _new(self, buffer: Buffer, slot: int, offset: int) -> Handle:
         pointer, quick = c_void_p(), self._lib.quick
@@ -129,21 +156,38 @@ class Frame:
                 for memory, offset in memories[slot]:
                     bind(memory, at + offset)
 
+    def run(self, steps: Sequence[Run | Action]) -> None:
+        for function, arguments in self.calls:
+            if not arguments:
+                function(self)
+            elif status := function(*arguments):
+                check(status, "primitive_execute")
+
     def _refuse_flat_rows(self) -> None:
-        (means, variances), (eps, squared) = self._statistics, self._limits
+        if self._rows <= _FEW_ROWS:
+            for mean, variance, eps, squared in zip(*self._columns, strict=True):
+                if mean * mean > (variance + eps) * squared:
+                    raise RefusalError(_FLAT)
+            return
+        (means, variances), limits = self._statistics, self._limits
         with np.errstate(all="ignore"):
-            if (means * means > (variances + eps) * squared).any():
-                raise RefusalError("a normalized row is nearly constant")
+            if (means * means > (variances + limits[0]) * limits[1]).any():
+                raise RefusalError(_FLAT)
 
 
-def _mend(run: Run, frame: Frame) -> None:
-    """Apply a check that needs no more than the result."""
+def _check(run: Run, frame: Frame) -> None:
     plan, (slot, offset) = run.plan, cast(Place, run.places[-1])
-    assert plan.check is not None
     out = array_at([frame.addresses[slot] + offset], plan.dst._replace(slot=0))
     scratch: Any = array_at(frame.addresses, Tensor((plan.scratch_bytes,), (1,), "bool", -2))
-    if (doubts := plan.check.doubts(out, scratch)) is not None:
-        plan.check.mend(plan, (), out, doubts)
+    if plan.check and (doubts := plan.check.doubts(out, scratch)) is not None:
+        _mend(plan, out, doubts)
+
+
+def _mend(plan: OneDnnPlan, out: Any, doubts: Any) -> None:
+    """The inputs may be gone, so this works only for a check that needs no more than the result."""
+    if plan.check is None or isinstance(plan.check, FlatRows):
+        raise RefusalError(_FLAT)
+    plan.check.mend(plan, (), out, doubts)
 
 
 #: Python code between two runs.
@@ -171,7 +215,7 @@ class Schedule:
         plans = [step.plan for step in steps if isinstance(step, Run)]
         self._block_bytes = block_bytes + max((plan.scratch_bytes for plan in plans), default=0)
         self._frames: deque[Frame] = deque(maxlen=FRAMES_KEPT)
-        self._has_run = False
+        self._calls = 0
         primitives = sum(len(plan.steps) for plan in plans)
         self.nbytes = _STEP_BYTES * len(steps) + _BOUND_STEP_BYTES * primitives
         self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
@@ -184,8 +228,10 @@ class Schedule:
             try:
                 frame = self._frames.pop()
             except IndexError:
+                self._calls += 1
+                kind = _BoundFrame if self._calls > _UNBOUND_CALLS else Frame
                 with forking.native_code():  # A first run may set up oneDNN's statics.
-                    return self.run(given, weights, sizes, Frame(self))
+                    return self.run(given, weights, sizes, kind(self))
         if block.is_in_use:
             raise RefusalError("a signal handler or finalizer interrupted a plan")
         try:
@@ -199,14 +245,9 @@ class Schedule:
                 frame.point(self._weights, weights)
             frame.point(self._given, given)
             frame.sizes = sizes
-            for function, arguments in frame.calls:
-                if not arguments:
-                    function(frame)
-                elif status := function(*arguments):
-                    check(status, "primitive_execute")
+            frame.run(self.steps)
         finally:
             block.is_in_use = False
-        if self._has_run:  # Most shapes never return, and a frame is most of a schedule's bytes.
+        if type(frame) is _BoundFrame:
             self._frames.append(frame)  # An exception has dropped it.
-        self._has_run = True
         return None

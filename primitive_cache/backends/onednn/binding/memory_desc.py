@@ -65,6 +65,13 @@ class MemoryDesc:
         inner = [self._numbers(query, blocks) for query in (Query.inner_blks, Query.inner_idxs)]
         return repr((axes, inner, self.nbytes))
 
+    def transposed(self) -> MemoryDesc:
+        """Return the same memory of a matrix, with its axes swapped."""
+        swap = (c_int * 2)(1, 0)
+        return MemoryDesc(
+            self._lib, self._lib.new("memory_desc", "memory_desc_permute_axes", self, swap)
+        )
+
     def equals(self, other: MemoryDesc) -> bool:
         return bool(self._lib.quick.dnnl_memory_desc_equal(self, other))
 

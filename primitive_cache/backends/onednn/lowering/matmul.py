@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import suppress
 from math import prod
 
 import numpy as np
@@ -17,6 +18,7 @@ from primitive_cache.backends.onednn.binding.primitive_desc import (
 )
 from primitive_cache.backends.onednn.lowering.pointwise import combine, post_ops
 from primitive_cache.backends.onednn.lowering.quirks import best
+from primitive_cache.backends.onednn.plan import Buffer
 from primitive_cache.backends.onednn.program import Program
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.descriptors import Attention, Linear, Matmul
@@ -25,6 +27,7 @@ from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
 # The weight layout that oneDNN picks for this many rows is as fast for any other number, so a
 # linear layer needs one packed copy.
 _TYPICAL_ROWS = 64
+_MANY_ROWS, _LARGE = 8, 1 << 16
 _FEW_ROWS = 8  # Up to here, an inner product beats a matmul on unpacked weights.
 
 
@@ -55,10 +58,12 @@ def linear(p: Program, d: Linear) -> None:
     fused = post_ops(p, d.epilogue, residual)
     if d.packed and inputs:
         usual = _usual_layout(p.lib, weight.shape, weight.dtype)
+        if rows >= _MANY_ROWS and weight.size >= _LARGE and weight.dtype == "float32":
+            with suppress(UnsupportedError):
+                return _as_matmul(p, src, p.packed(weight, usual), bias, residual, dst, fused)
         desc = best([lambda: inner_product(usual), lambda: inner_product(p.any_layout(weight))])
         operands = {Arg.WEIGHTS: p.packed(weight, desc.memory_desc(Arg.WEIGHTS)), Arg.BIAS: bias}
-        p.add(desc, {Arg.SRC: src, **operands, post_op_operand(0): residual}, {Arg.DST: dst})
-        return
+        return p.add(desc, {Arg.SRC: src, **operands, post_op_operand(0): residual}, {Arg.DST: dst})
     if rows <= _FEW_ROWS and weight.is_dense():
         weight = p.source(weight)
         desc = inner_product(p.layout(weight))
@@ -67,6 +72,28 @@ def linear(p: Program, d: Linear) -> None:
         desc = PrimitiveDesc(
             p.lib, "matmul", *map(p.layout, (src, weight, bias, dst)), post_ops=fused
         )
+    arguments = {Arg.SRC: src, Arg.WEIGHTS: weight, Arg.BIAS: bias, post_op_operand(0): residual}
+    return p.add(desc, arguments, {Arg.DST: dst})
+
+
+def _as_matmul(
+    p: Program,
+    src: Tensor,
+    weight: Buffer,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    dst: Tensor,
+    fused: list[PostOp],
+) -> None:
+    """In 3.2, the AVX-512 matmul reads an inner product's weights, and blocks many rows better."""
+    if p.lib.version >= (3, 4):
+        raise UnsupportedError("the inner product is this matmul already")
+    weight = weight._replace(layout=weight.layout.transposed())
+    bias = bias and bias.like((1, bias.size))
+    layouts = p.layout(src), weight.layout, p.layout(bias), p.layout(dst)
+    desc = PrimitiveDesc(p.lib, "matmul", *layouts, post_ops=fused)
+    if not desc.implementation.startswith("brg"):
+        raise UnsupportedError("no fast matmul takes this layout")
     arguments = {Arg.SRC: src, Arg.WEIGHTS: weight, Arg.BIAS: bias, post_op_operand(0): residual}
     p.add(desc, arguments, {Arg.DST: dst})
 

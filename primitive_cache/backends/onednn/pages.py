@@ -1,0 +1,49 @@
+"""Memory that is mapped from the system, in huge pages where it gives them."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+HUGE_PAGE = 2 << 20
+_CHUNK = 64 << 20
+
+
+def mapped(nbytes: int) -> tuple[mmap.mmap, int]:
+    """Return a mapping, and the address of `nbytes` in it. Untouched pages cost nothing."""
+    try:
+        memory = mmap.mmap(-1, nbytes + HUGE_PAGE, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"cannot map {nbytes:,} bytes: {error}") from None
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    return memory, start + -start % HUGE_PAGE
+
+
+# The chunk that is being filled, and its first free byte. A thread takes it out meanwhile.
+_open: deque[tuple[weakref.ref[mmap.mmap], int]] = deque(maxlen=1)
+
+
+def side_by_side(nbytes: int) -> NDArray[np.uint8]:
+    """Return bytes that share huge pages with earlier ones, and go back to the system when dropped.
+
+    A product with few rows only streams its weights, and is up to a sixth faster for this.
+    """
+    size, memory, start = nbytes + -nbytes % mmap.PAGESIZE, None, 0
+    with suppress(IndexError):
+        reference, start = _open.pop()
+        memory = reference()
+    if memory is None or start + size > len(memory):
+        memory, first = mapped(max(size, _CHUNK))
+        start = first - ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    _open.append((weakref.ref(memory), start + size))
+    array = np.frombuffer(memory, np.uint8, nbytes, start)
+    weakref.finalize(array, memory.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
+    return array
