@@ -50,10 +50,10 @@ def test_minilm_matches_transformers(bert, tokens):
 
 
 def test_resnet_matches_pytorch():
-    from primitive_cache.bench.speed.models import ResNet18
+    from primitive_cache.bench.speed.models import ResNet
 
     torch.manual_seed(0)
-    theirs, x = ResNet18(), torch.randn(2, 3, 45, 70)
+    theirs, x = ResNet(18), torch.randn(2, 3, 45, 70)
     with torch.no_grad():
         theirs(x)  # This gives the batch norms statistics.
         expected = theirs.eval()(x).numpy()

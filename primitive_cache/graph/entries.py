@@ -28,6 +28,7 @@ from primitive_cache.ir.tiles import round_up
 _ENTRY_BYTES = 2048
 _CONVOLUTION = 2 * CREATION
 _FEWEST_CALLS, _MOST_CALLS = 2, 32
+_FEWEST_BITS, _SMALL_SIDE = 3, 128
 
 #: An input's shape, its strides in elements, and its dtype. None for a mask that is left out.
 Form = tuple[Dims, Dims, str] | None
@@ -84,7 +85,7 @@ class Entry:
         first = next(iter(true.values()))
         work = maps.products * first.size / first.shape[1] / PRODUCTS_PER_MICROSECOND
         creation = _CONVOLUTION * maps.filters
-        bits = 3 + (work > 1.5 * creation) + (work > 6 * creation)
+        bits = _FEWEST_BITS + (work > 1.5 * creation) + (work > 6 * creation)
         padded = [
             _rounded(form, bits) if n in true else form
             for n, form in zip(numbers, forms, strict=True)
@@ -136,7 +137,9 @@ def _itself(value: Any) -> Any:
 
 
 def _rounded(form: Tensor, bits: int) -> Tensor:
-    shape = *form.shape[:2], *(round_up(size, bits) for size in form.shape[2:])
+    # Small maps of a light model lose less to a coarse bucket than to the creation of a fine one.
+    area = (round_up(n, bits - (bits == _FEWEST_BITS and n < _SMALL_SIDE)) for n in form.shape[2:])
+    shape = *form.shape[:2], *area
     order = (0, 2, 3, 1) if form.strides[1] == 1 < form.shape[1] else None
     return Tensor(shape, dense_strides(shape, order), form.dtype)
 

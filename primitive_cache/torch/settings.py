@@ -6,7 +6,7 @@ import logging
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -34,6 +34,10 @@ def for_capture(most_graphs: int) -> Iterator[None]:
             )
         )
         stack.enter_context(_on_this_thread(torch._C, "_select_conv_backend", _without_guards))
+        # This would make `is_compiling()` true in every thread. Traced code sees it true anyway.
+        stack.enter_context(
+            _on_this_thread(torch.compiler, "_compile_session_context", nullcontext)
+        )
         stack.enter_context(_quietly())
         stack.enter_context(_on_this_thread(torch._dynamo.utils, "warn_once", _not_at_all))
         if threading.active_count() > 1:
@@ -64,7 +68,7 @@ def _on_this_thread(
     original, owner = getattr(home, name), threading.get_ident()
 
     def chosen(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == owner and torch.compiler.is_compiling():
+        if threading.get_ident() == owner and torch._guards.CompileContext.try_get():
             return instead(original, *args, **kwargs)
         return original(*args, **kwargs)
 

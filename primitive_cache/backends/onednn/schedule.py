@@ -224,14 +224,14 @@ class Schedule:
         self, given: Sequence[int], weights: Sequence[int], sizes: Any, frame: Frame | None = None
     ) -> None:
         """Run on addresses whose memory the caller keeps alive. Equal `weights` are one object."""
+        try:
+            frame = frame or self._frames.pop()
+        except IndexError:
+            self._calls += 1
         if frame is None:
-            try:
-                frame = self._frames.pop()
-            except IndexError:
-                self._calls += 1
-                kind = _BoundFrame if self._calls > _UNBOUND_CALLS else Frame
-                with forking.native_code():  # A first run may set up oneDNN's statics.
-                    return self.run(given, weights, sizes, kind(self))
+            kind = _BoundFrame if self._calls > _UNBOUND_CALLS else Frame
+            with forking.native_code():  # A first run may set up oneDNN's statics.
+                return self.run(given, weights, sizes, kind(self))
         if block.is_in_use:
             raise RefusalError("a signal handler or finalizer interrupted a plan")
         try:
