@@ -20,7 +20,7 @@ from primitive_cache.backends.protocol import Packing, Shared, Supply
 from primitive_cache.graph import bounds
 from primitive_cache.graph.weights import Wanted
 from primitive_cache.ir import tiles
-from primitive_cache.ir.descriptors import Copy, Descriptor
+from primitive_cache.ir.descriptors import BlockedConvolution, Convolution, Copy, Descriptor
 from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Dims, Tensor, dense_strides
 
 # Estimates, in microseconds, which decide when a shape has lost what an exact plan would cost.
@@ -45,6 +45,9 @@ class Assembly:
         #: The microseconds that each call loses beside an exact plan.
         self.loss = 0.0
         self.parts: dict[Hashable, Any] = {}
+        #: The bytes of what is no part.
+        self.held_bytes = 0
+        self._private: dict[Descriptor, OneDnnPlan] = {}
         self._supply = supply
         self._steps: list[Run | Action] = []
         self._slots = 0
@@ -57,6 +60,15 @@ class Assembly:
     def part(self, key: Hashable, create: Callable[[], Shared]) -> Shared:
         part = self.parts[key] = self._supply.part(key, create)
         return part
+
+    def _exact(self, d: Descriptor) -> OneDnnPlan:
+        """Where sizes vary, such a plan goes with its entry. Only convolutions often recur."""
+        if self.is_exact or isinstance(d, Convolution | BlockedConvolution):
+            return self.part(d, partial(compile_exact, d, d.dst))
+        if d not in self._private:
+            self._private[d] = plan = compile_exact(d, d.dst)
+            self.held_bytes += plan.nbytes
+        return self._private[d]
 
     def _new(self, shape: Dims, strides: Dims, dtype: str) -> Tensor:
         self._slots += 1
@@ -113,7 +125,7 @@ class Assembly:
         family = tiles.family_of(d, is_sparing=True)
         sizes, cut = family.cut(family.sizes(d)) if family else ((), [])
         if not family or not cut or (self.is_exact and len(cut) > 1):
-            return [(self.part(d, partial(compile_exact, d, d.dst)), {})], 0.0
+            return [(self._exact(d), {})], 0.0
         pieces = []
         for form, read, written in cut:
             shifts = {row.slot: read * row.nbytes for row in family.reads}
@@ -143,8 +155,7 @@ class Assembly:
             self.loss += _STEP
             return
         target = Tensor(*dst[:3], OUTPUT)
-        d = Copy(target, ((Tensor(*src[:3]), target),))
-        self.run([(self.part(d, partial(compile_exact, d, target)), {})], [src], dst)
+        self.run([(self._exact(Copy(target, ((Tensor(*src[:3]), target),))), {})], [src], dst)
 
     def dense(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """Return `tensor` without gaps in `order`, copying it only if need be."""

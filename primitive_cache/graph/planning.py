@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
+from operator import eq
 from typing import Any, NamedTuple
 
 from primitive_cache.backends.onednn.attention import BlockedAttention, clear_blind_rows
@@ -62,7 +63,6 @@ class Planner(Assembly, Supply):
         super().__init__(supply, is_exact)
         #: By the number of their row, in the order in which a call gives their addresses.
         self.ends: dict[int, Tensor] = {}
-        self.held_bytes = 0
         self._maps = maps
         self._known: dict[Any, Any] = {}
         self._borders: dict[int, tuple[Dims, float]] = {}
@@ -208,9 +208,8 @@ class Planner(Assembly, Supply):
         extents = [self._extent(source) for source in self._row.inputs]
         if extents != [None, None]:
             areas = [v.tensor.shape[-2:] for v in values]
-            if (None in extents and prod(areas[extents.index(None)]) > 1) or (
-                None not in extents and areas[0] != areas[1]
-            ):
+            fits = prod(areas[extents.index(None)]) == 1 if None in extents else eq(*areas)
+            if not fits or max(left.tensor.ndim, right.tensor.ndim) > 4:
                 raise ValueError("a map meets one that cannot be rounded up alike")
         if left.lanes == right.lanes > 0 and left.tensor.shape == right.tensor.shape:
             return Value(self.by_rule([Value(v.tensor) for v in values], kind).tensor, left.lanes)

@@ -175,12 +175,19 @@ def _gist(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:100]
 
 
+def _drops_padding(module: nn.Module) -> bool:
+    """Such an encoder gives 0 at padded positions, but not while Dynamo traces it."""
+    return isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False)
+
+
 def install(module: nn.Module, report: Report) -> None:
     """Capture `module` when it is called. If it is only a container, capture its children."""
     is_layer = replacement.base_class(module) or isinstance(module, nn.MultiheadAttention)
+    is_layer = is_layer or _drops_padding(module)
     if is_layer or not any(map(replacement.base_class, module.modules())):
         return
-    if type(module).forward is nn.Module.forward or "forward" in vars(module):
+    is_container = type(module).forward is nn.Module.forward or "forward" in vars(module)
+    if is_container or any(map(_drops_padding, module.modules())):
         if not isinstance(vars(module).get("forward"), CapturedForward):
             for child in module.children():
                 install(child, report)

@@ -36,8 +36,8 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
 
     It keeps its class, modules and `state_dict`. Calls that we cannot answer exactly as PyTorch
     would, such as those that need gradients, still go to PyTorch. With `fuse`, the first call
-    captures the model, which then runs as whole plans. With `freeze`, the original weights of its
-    layers leave memory for a temporary file.
+    captures the model, which then runs as whole plans. With `freeze`, its original weights
+    leave memory for a temporary file.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -45,8 +45,7 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
     context.current().set_par_size(_PAR_SIZE)
     model = model if inplace else _clone(model)
     if freeze:
-        weights = (w for m in model.modules() if replacement.base_class(m) for w in _weights(m))
-        freezing.freeze((w for w in weights if w.is_cpu), _tensors(model))
+        freezing.freeze(_tensors(model))
     _restore(model)
     notes: dict[str, list[str]] = {}
     layers, sizes = [], Counter[str]()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import mmap
 import tempfile
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from primitive_cache.torch.sharing import share
 
@@ -20,28 +23,31 @@ _mappings: weakref.WeakKeyDictionary[torch.UntypedStorage, Callable[[], None]] =
 )
 
 
-def freeze(weights: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
-    """Point all `tensors` that share memory with one of `weights` at the file.
+def freeze(tensors: Iterable[Tensor]) -> None:
+    """Point all `tensors` that share memory with a large parameter at the file.
 
     Their values stay. Whatever reads them takes the pages that it needs from the system.
     """
-    wanted = {
-        id(storage): storage.nbytes()
-        for storage in (weight.untyped_storage() for weight in weights)
-        if storage.nbytes() >= _SMALLEST and storage not in _mappings
-    }
-    users: dict[int, list[Tensor]] = {key: [] for key in wanted}
+    groups: dict[torch.UntypedStorage, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        if tensor.layout is torch.strided and (key := id(tensor.untyped_storage())) in users:
-            users[key].append(tensor)
+        if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter):
+            groups[tensor.untyped_storage()].append(tensor)
+    users = {}
+    for storage, group in groups.items():
+        if storage in _mappings:
+            continue
+        if storage.nbytes() >= _SMALLEST and any(type(t) is nn.Parameter for t in group):
+            users[storage] = group
+        elif not storage.resizable() and not storage.is_shared():
+            _move(group, copy.copy(storage))  # It would keep a whole checkpoint mapped.
     if not users:
         return
     with tempfile.TemporaryFile(prefix="primitive-cache-") as file:
         starts = []
         try:  # All is written before any tensor changes.
-            for first, *_ in users.values():
+            for storage in users:
                 starts.append(file.seek(file.tell() + -file.tell() % mmap.ALLOCATIONGRANULARITY))
-                whole = torch.empty(0, dtype=torch.uint8).set_(first.untyped_storage())
+                whole = torch.empty(0, dtype=torch.uint8).set_(storage)
                 file.write(share(whole).data)
             file.flush()
         except OSError as error:
@@ -51,13 +57,16 @@ def freeze(weights: Iterable[Tensor], tensors: Iterable[Tensor]) -> None:
             ) from None
         del whole
         mapping = mmap.mmap(file.fileno(), 0)
-    for start, (key, group) in zip(starts, users.items(), strict=True):
-        data = torch.frombuffer(mapping, dtype=torch.uint8, count=wanted[key], offset=start)
-        storage = data.untyped_storage()
+    for start, (old, group) in zip(starts, users.items(), strict=True):
+        data = torch.frombuffer(mapping, dtype=torch.uint8, count=old.nbytes(), offset=start)
+        _move(group, storage := data.untyped_storage())
         _mappings[storage] = functools.partial(mapping.madvise, mmap.MADV_DONTNEED)
-        for t in group:
-            with torch.inference_mode(t.is_inference()):
-                t.data = t.new_empty(0).set_(storage, t.storage_offset(), t.shape, t.stride())
+
+
+def _move(tensors: list[Tensor], storage: Any) -> None:
+    for t in tensors:
+        with torch.inference_mode(t.is_inference()):
+            t.data = t.new_empty(0).set_(storage, t.storage_offset(), t.shape, t.stride())
 
 
 def releaser(tensor: Tensor) -> Callable[[], object]:

@@ -45,7 +45,7 @@ class Partition:
             raise RefusalError("it changes a tensor's shape in place, or uses out=")
         rewriting.drop_idle(graph)
         self._harmless, self._written = reading.make_writes_explicit(graph)
-        rewriting.simplify_attention(graph, self._written)
+        rewriting.simplify_attention(graph, self._written | set(map(storage, self._harmless)))
         self._out = Emitter(self._symbol)
         self._loader = Loader()
         self._given: dict[fx.Node, int] = {}

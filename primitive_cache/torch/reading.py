@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -16,6 +17,7 @@ _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 _AUGMENTED = {f"i{name}" for name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift")}
 # These write to an argument, though nothing in their names says so.
 _WRITERS = "setitem", "__setitem__", "instance_norm", "embedding_bag", "backward", "setattr"
+_PRIVATE_WRITER = re.compile("_[^_].*_|__i(?!nvert).*__")
 _RESHAPERS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_"}
 _RESHAPERS |= {"resize_as_", "as_strided_", "set_", "detach_", "requires_grad_"}
 
@@ -57,6 +59,8 @@ def is_pure(node: fx.Node) -> bool:
     """Whether a node is known to change no tensor and no setting."""
     name, value = spelling(node), example(node)
     if not name or name in _WRITERS or "out" in node.kwargs or is_in_place(node):
+        return False
+    if _PRIVATE_WRITER.fullmatch(name) or (node.kwargs.get("inplace") and not is_idle(node)):
         return False
     if "batch_norm" in name:
         return name == "batch_norm" and _argument(node, 5, "training") is False

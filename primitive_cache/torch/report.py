@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 _MOST_NAMES, _MOST_REASONS = 4, 32
-_LITTLE = 0.5
+_LITTLE, _USUAL = 0.5, 3
 
 
 class Report:
@@ -52,6 +52,11 @@ class Report:
         self._fallbacks[reason if is_listed else "of other reasons"] += 1
         if cure and not (self.plans or self.layer_calls):
             self.warn(reason, cure)
+
+    def refused(self, reason: str) -> None:
+        """Count a plan that did not run. One odd request is no cause for a warning."""
+        is_usual = self._fallbacks[reason] >= _USUAL
+        self.fell_back(reason, "try fuse=False" if is_usual else None)
 
     def warn_if_idle(self, cause: str, cure: str) -> None:
         if self._share < _LITTLE:

@@ -60,7 +60,7 @@ class Segment:
             addresses += map(Tensor.data_ptr, results)
             entry.run(addresses, context.state.weights[self._number], context.read)
         except RefusalError as refusal:
-            self._report.fell_back(str(refusal))
+            self._report.refused(str(refusal))
         else:
             self._report.plans += 1
             return results

@@ -107,6 +107,24 @@ def shape_changes_in_place(m, x):
     return m.a(x).transpose_(2, 3)
 
 
+def write_to_a_list(m, x):
+    y = m.a(x)
+    torch._foreach_mul_([x], 2.0)
+    return m.b(x) + y
+
+
+def write_by_keyword(m, x):
+    functional.relu(input=(y := m.a(x)), inplace=True)
+    return m.b(y)
+
+
+def keys_change_after_their_repetition(m, x):
+    key = m.a(x)[:, :8].contiguous()
+    repeated = key[:, :, None].expand(-1, -1, 2, -1, -1).reshape(x.shape)
+    key.zero_()
+    return functional.scaled_dot_product_attention(x, repeated, repeated)
+
+
 def gelu_by_hand(y):
     return 0.5 * y * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (y + 0.044715 * y**3)))
 
@@ -201,6 +219,9 @@ CASES = {
     "shape changes in place": (shape_changes_in_place, ""),
     "counting": (counting, "[conv+relu affine]"),
     "counting in a buffer": (counting_in_a_buffer, "[conv+relu mul]"),
+    "write to a list": (write_to_a_list, "[conv] [conv+add]"),
+    "write by keyword": (write_by_keyword, "[conv] [conv]"),
+    "keys change after their repetition": (keys_change_after_their_repetition, "[conv]"),
     "in autocast": (in_autocast, ""),
 }
 

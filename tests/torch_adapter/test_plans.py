@@ -5,6 +5,7 @@ import gc
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -160,6 +161,14 @@ def test_freezing_leaves_one_copy_in_memory():
     """)
 
 
+def test_freezing_lets_go_of_a_mapped_checkpoint(tmp_path):
+    torch.save(stack(128).state_dict(), path := tmp_path / "weights.pt")
+    (model := stack(128)).load_state_dict(torch.load(path, mmap=True), assign=True)
+    assert str(path) in Path("/proc/self/maps").read_text()
+    optimize(model, inplace=True, freeze=True)
+    assert str(path) not in Path("/proc/self/maps").read_text()
+
+
 @pytest.mark.skipif("bfloat16" not in OneDnn().dtypes(), reason="this CPU has no bfloat16")
 def test_bfloat16_is_as_close_to_float32_as_pytorchs_own():
     model, x = stack().bfloat16(), torch.randn(40, 64).bfloat16()
@@ -221,3 +230,19 @@ def test_a_damaged_graph_in_a_recording_is_passed_over(recorded, tmp_path):
     with pytest.warns(UserWarning, match="cannot be built here"):
         assert 0 < pc.warm(path) < 200
     assert keys.decode(keys.encode(key)) == key and key.operator == nodes.OPERATOR
+
+
+def test_a_map_that_grows_an_axis_takes_no_bucket():
+    class Spread(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) * self[1].weight[:, None, :, None, None]
+
+    fast = optimize(model := Spread(nn.Conv2d(16, 16, 3), nn.Linear(16, 3)).eval())
+    for side in range(9, 14):
+        compare(fast, model, torch.randn(2, 16, side, 21), ours=1)
+
+
+def test_a_model_whose_plans_always_refuse_warns():
+    fast = optimize(nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval())
+    with pytest.warns(RuntimeWarning, match="because a value is NaN"):
+        assert not any(steps(fast, torch.full((2, 4), torch.nan)) for _ in range(4))
