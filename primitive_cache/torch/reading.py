@@ -90,6 +90,8 @@ def changes_shapes(node: fx.Node) -> bool:
 
 
 def storage(node: Any) -> int | None:
+    if isinstance(node, fx.Node) and "storage" in node.meta:
+        return int(node.meta["storage"])
     value = example(node)
     value = value[0] if isinstance(value, tuple | list) and value else value
     is_strided = isinstance(value, Tensor) and value.layout is torch.strided

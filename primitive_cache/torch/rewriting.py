@@ -15,8 +15,13 @@ _ATTENTION = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 
 def drop_idle(graph: fx.Graph) -> None:
+    """An idle dropout returns its input, but its example is a copy. So its aliases are renamed."""
+    renamed: dict[int | None, int | None] = {}
     for node in list(graph.nodes):
-        if reading.is_idle(node):
+        if (own := reading.storage(node)) in renamed:
+            node.meta["storage"] = renamed[own]
+        if reading.is_idle(node) and own is not None:
+            renamed[own] = reading.storage(node.args[0])
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
 

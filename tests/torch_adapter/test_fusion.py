@@ -113,6 +113,12 @@ def write_to_a_list(m, x):
     return m.b(x) + y
 
 
+def write_after_an_idle_dropout(m, x):
+    view = (y := m.a(x)).transpose(2, 3)
+    functional.dropout(y, training=False)[:, 1:].relu_()
+    return m.b(view)
+
+
 def write_by_keyword(m, x):
     functional.relu(input=(y := m.a(x)), inplace=True)
     return m.b(y)
@@ -222,6 +228,7 @@ CASES = {
     "write to a list": (write_to_a_list, "[conv] [conv+add]"),
     "write by keyword": (write_by_keyword, "[conv] [conv]"),
     "keys change after their repetition": (keys_change_after_their_repetition, "[conv]"),
+    "write after an idle dropout": (write_after_an_idle_dropout, "[conv] [conv]"),
     "in autocast": (in_autocast, ""),
 }
 
