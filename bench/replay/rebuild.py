@@ -80,7 +80,7 @@ class _Line:
         if re.search(r":\d+x|f[1-9]", memory.rest):
             raise UnsupportedError("it has gaps or extra data in its layout")
         return MemoryDesc.tagged(
-            self.lib, shape, DataType[memory.dtype], format_tags(library.load())[memory.tag]
+            self.lib, shape, DataType[memory.dtype], format_tags(self.lib)[memory.tag]
         )
 
     def choose(self, kind: str, *args: object) -> Chooser:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from time import perf_counter
 
-from primitive_cache.backends.protocol import Shared, Supply, Tiling
+from primitive_cache.backends.protocol import Plan, Shared, Supply, Tiling
 from primitive_cache.caching.context import current
 from primitive_cache.caching.parts import Part
 from primitive_cache.caching.store import Store
@@ -44,13 +44,18 @@ class CacheSupply(Supply):
         self.tiling = tiling
 
     def promoter(self) -> Callable[[], object]:
-        return functools.partial(_promote, self._key)
+        return functools.partial(promote, self._key, _exact_plan)
 
 
-def _promote(key: Key) -> None:
+def _exact_plan(key: Key, supply: Supply) -> Plan:
+    return plans.build(key, plans.describe(key), supply)
+
+
+def promote(key: Key, build: Callable[[Key, Supply], Shared]) -> None:
+    """Give an entry that is still cached a value for its shape alone."""
     store, start = current(), perf_counter()
     if key in store.slots:
         supply = CacheSupply(store, key, is_exact=True)
         with suppress(MemoryError, UnsupportedError):  # The parts go on serving it.
-            plan = plans.build(key, plans.describe(key), supply)
-            store.promote(key, plan, plan.nbytes, perf_counter() - start, supply.parts)
+            value = build(key, supply)
+            store.promote(key, value, value.nbytes, perf_counter() - start, supply.parts)

@@ -14,7 +14,7 @@ from primitive_cache.backends.protocol import Supply
 from primitive_cache.caching.context import current
 from primitive_cache.caching.events import listeners
 from primitive_cache.caching.store import Store
-from primitive_cache.dispatch.sharing import CacheSupply
+from primitive_cache.dispatch.sharing import CacheSupply, promote
 from primitive_cache.errors import RefusalError, UnsupportedError
 from primitive_cache.graph import buckets
 from primitive_cache.graph.assembly import CREATION, PRODUCTS_PER_MICROSECOND
@@ -121,7 +121,7 @@ class Entry:
         self._calls += 1
         if self._calls >= self._earning and self._calls >= _FEWEST_CALLS:
             self._earning = float("inf")
-            _promote(self._key)
+            promote(self._key, Entry)
 
 
 def rebuilt(key: Key, supply: Supply) -> Entry:
@@ -161,12 +161,3 @@ def _create(store: Store, key: Key) -> Entry:
 
 def _nbytes(entry: Entry) -> int:
     return entry.nbytes
-
-
-def _promote(key: Key) -> None:
-    store, start = current(), perf_counter()
-    if key in store.slots:
-        supply = CacheSupply(store, key, is_exact=True)
-        with suppress(MemoryError, UnsupportedError):  # What it has goes on serving it.
-            entry = Entry(key, supply)
-            store.promote(key, entry, entry.nbytes, perf_counter() - start, supply.parts)

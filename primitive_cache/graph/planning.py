@@ -141,7 +141,6 @@ class Planner(Assembly, Supply):
         border = window.after, -math.inf if self._row.op == "max_pool" else 0.0
         if self._borders.get(source) != border:
             self._borders[source] = border
-            self._known.pop(value, None)
             extent: Any = self._extent(source)
             self.act(partial(buckets.fill_border, value.maps, extent, *border), value.tensor)
 
