@@ -151,7 +151,8 @@ def misses() -> None:
         return status
 
     names = [f"{kind}_forward_primitive_desc_create" for kind in ("convolution", "inner_product")]
-    names += "primitive_create", "primitive_desc_next_impl", "memory_desc_create_with_strides"
+    names += "matmul_primitive_desc_create", "primitive_desc_next_impl"
+    names += "primitive_create", "memory_desc_create_with_strides"
     with ExitStack() as stack:
         for dll, name in product((lib.dll, lib.quick), (f"dnnl_{name}" for name in names)):
             stack.enter_context(mock.patch.object(dll, name, partial(timed, getattr(dll, name))))

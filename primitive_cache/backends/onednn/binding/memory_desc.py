@@ -26,13 +26,14 @@ def data_type_of(dtype: str) -> DataType:
 class MemoryDesc:
     """A shape, a data type and a layout."""
 
-    __slots__ = ("_as_parameter_", "_handle", "_lib", "shape")
+    __slots__ = ("_as_parameter_", "_handle", "_lib", "_name", "shape")
 
     def __init__(self, lib: Library, handle: Handle, shape: Dims = ()) -> None:
         #: Empty for one that oneDNN made.
         self.shape = shape
         self._lib = lib
         self._handle = handle
+        self._name = ""
         self._as_parameter_ = handle._as_parameter_
 
     @classmethod
@@ -57,6 +58,10 @@ class MemoryDesc:
     @property
     def name(self) -> str:
         """A text that is equal for equal layouts of one dtype, whatever their axes of size 1."""
+        self._name = self._name or self._described()
+        return self._name
+
+    def _described(self) -> str:
         ndim, blocks = self._number(Query.ndims_s32), self._number(Query.inner_nblks_s32)
         sizes, strides = (
             self._numbers(query, ndim) for query in (Query.padded_dims, Query.strides)

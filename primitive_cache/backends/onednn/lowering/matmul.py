@@ -41,6 +41,16 @@ def _usual_layout(lib: Library, weight: Dims, dtype: str) -> MemoryDesc:
     )
 
 
+@functools.lru_cache(64)
+def _matmul_layout(lib: Library, weight: Dims) -> MemoryDesc | None:
+    """In 3.2, the AVX-512 matmul reads an inner product's weights, and blocks many rows better.
+
+    Later, the inner product is that matmul.
+    """
+    is_better = lib.version < (3, 4) and lib.lanes == 16 and prod(weight) >= _LARGE
+    return _usual_layout(lib, weight, "float32").transposed() if is_better else None
+
+
 def linear(p: Program, d: Linear) -> None:
     outputs, inputs = d.weight.shape
     rows = d.dst.size // outputs
@@ -48,6 +58,7 @@ def linear(p: Program, d: Linear) -> None:
     bias = d.epilogue.bias and p.source(d.epilogue.bias)
     residual = d.epilogue.residual and p.source(d.epilogue.residual).like(dst.shape)
     src, weight = p.factors(d.src, d.weight)
+    fused, row = post_ops(p, d.epilogue, residual), bias and bias.like((1, outputs))
 
     def inner_product(layout: MemoryDesc | None) -> PrimitiveDesc:
         args = p.layout(src), layout, p.layout(bias), p.layout(dst)
@@ -55,47 +66,29 @@ def linear(p: Program, d: Linear) -> None:
             p.lib, "inner_product_forward", Prop.forward_inference, *args, post_ops=fused
         )
 
-    fused = post_ops(p, d.epilogue, residual)
+    def product(layout: MemoryDesc | None) -> PrimitiveDesc:
+        args = p.layout(src), layout, p.layout(row), p.layout(dst)
+        return PrimitiveDesc(p.lib, "matmul", *args, post_ops=fused)
+
+    def add(desc: PrimitiveDesc, weights: Tensor | Buffer) -> None:
+        operands = {Arg.BIAS: row if desc.kind == "matmul" else bias, post_op_operand(0): residual}
+        p.add(desc, {Arg.SRC: src, Arg.WEIGHTS: weights, **operands}, {Arg.DST: dst})
+
     if d.packed and inputs:
         usual = _usual_layout(p.lib, weight.shape, weight.dtype)
-        if rows >= _MANY_ROWS and weight.size >= _LARGE and weight.dtype == "float32":
+        is_many = rows >= _MANY_ROWS and weight.dtype == "float32"
+        if is_many and (layout := _matmul_layout(p.lib, weight.shape)):
             with suppress(UnsupportedError):
-                return _as_matmul(p, src, p.packed(weight, usual), bias, residual, dst, fused)
+                if (desc := product(layout)).implementation.startswith("brg"):
+                    return add(desc, p.packed(weight, usual)._replace(layout=layout))
         desc = best([lambda: inner_product(usual), lambda: inner_product(p.any_layout(weight))])
-        operands = {Arg.WEIGHTS: p.packed(weight, desc.memory_desc(Arg.WEIGHTS)), Arg.BIAS: bias}
-        return p.add(desc, {Arg.SRC: src, **operands, post_op_operand(0): residual}, {Arg.DST: dst})
+        layout = usual if desc.takes(Arg.WEIGHTS, usual) else desc.memory_desc(Arg.WEIGHTS)
+        return add(desc, p.packed(weight, layout))
     if rows <= _FEW_ROWS and weight.is_dense():
         weight = p.source(weight)
-        desc = inner_product(p.layout(weight))
-    else:
-        weight, bias = _matrix(p, weight.swap(0, 1), False), bias and bias.like((1, outputs))
-        desc = PrimitiveDesc(
-            p.lib, "matmul", *map(p.layout, (src, weight, bias, dst)), post_ops=fused
-        )
-    arguments = {Arg.SRC: src, Arg.WEIGHTS: weight, Arg.BIAS: bias, post_op_operand(0): residual}
-    return p.add(desc, arguments, {Arg.DST: dst})
-
-
-def _as_matmul(
-    p: Program,
-    src: Tensor,
-    weight: Buffer,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    dst: Tensor,
-    fused: list[PostOp],
-) -> None:
-    """In 3.2, the AVX-512 matmul reads an inner product's weights, and blocks many rows better."""
-    if p.lib.version >= (3, 4):
-        raise UnsupportedError("the inner product is this matmul already")
-    weight = weight._replace(layout=weight.layout.transposed())
-    bias = bias and bias.like((1, bias.size))
-    layouts = p.layout(src), weight.layout, p.layout(bias), p.layout(dst)
-    desc = PrimitiveDesc(p.lib, "matmul", *layouts, post_ops=fused)
-    if not desc.implementation.startswith("brg"):
-        raise UnsupportedError("no fast matmul takes this layout")
-    arguments = {Arg.SRC: src, Arg.WEIGHTS: weight, Arg.BIAS: bias, post_op_operand(0): residual}
-    p.add(desc, arguments, {Arg.DST: dst})
+        return add(inner_product(p.layout(weight)), weight)
+    weight = _matrix(p, weight.swap(0, 1), False)
+    return add(product(p.layout(weight)), weight)
 
 
 def _matrix(p: Program, tensor: Tensor, may_have_gaps: bool) -> Tensor:
