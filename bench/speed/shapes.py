@@ -23,8 +23,10 @@ from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.bench.speed.timing import race, rss, show
 from primitive_cache.bench.text import mebibytes, seconds
 
-_SIZES = np.random.default_rng(0).permutation(np.arange(40, 3001))[:400].tolist()
+_SHUFFLED = np.random.default_rng(0).permutation(np.arange(40, 3001)).tolist()
+_SIZES, _OTHER_SIZES = _SHUFFLED[:400], _SHUFFLED[400:415]
 _TURN = 10
+_RECURRING = 33  # After so many calls, a size has its own primitives.
 #: Each layer's class, the shape of its weights, and its options.
 _LAYERS: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
     "Linear 384 to 384": ("Linear", (384, 384), {}),
@@ -68,20 +70,31 @@ def _timed(function: Callable[..., object], inputs: list[Any]) -> float:
     return perf_counter() - start
 
 
+def _extras(function: Callable[..., object], inputs: list[Any]) -> list[float]:
+    """Time each size where it is new, less 1.1 times its time in a cache where it recurs."""
+    other, extras = pc.PrimitiveCache(), []
+    with pc.use(other):
+        _timed(function, inputs * _RECURRING)
+    for x in inputs:
+        with pc.use(other):
+            _timed(function, [x])  # This one pays for the result's fresh pages.
+        new = _timed(function, [x])
+        with pc.use(other):
+            extras.append(new - 1.1 * _timed(function, [x]))
+    return extras
+
+
 @torch.inference_mode()
 def streams() -> None:
     rows, ratios = [], []
     gc.collect()
     for name, ours, theirs, make in _rivals():
-        totals, extras = np.zeros(2), []
+        totals = np.zeros(2)
         with pc.use(pc.PrimitiveCache()):
             for start in range(0, len(_SIZES), _TURN):
                 inputs = [make(size) for size in _SIZES[start : start + _TURN]]
                 totals += _timed(ours, inputs), _timed(theirs, list(map(torch.from_numpy, inputs)))
-            for size in sorted(set(range(40, 3001, 97)) - set(_SIZES)):
-                new = _timed(ours, [x := make(size)])
-                _timed(ours, [x] * 32)
-                extras.append(new - 1.1 * _timed(ours, [x]))
+            extras = _extras(ours, list(map(make, _OTHER_SIZES)))
         ratios.append(totals[1] / totals[0])
         cells = seconds(totals[0] / len(_SIZES)), f"{ratios[-1]:.2f}", f"{median(extras) * 1e6:.0f}"
         rows.append((name, *cells))
