@@ -91,6 +91,10 @@ class Supply:
         """Whether a call of this size should run on parts that serve its whole family."""
         return False
 
+    def may_share(self) -> bool:
+        """Whether a plan may run on such parts, though its size has not varied yet."""
+        return False
+
     def remember(self, tiling: Tiling) -> None:
         """Note what served this call, so that one of another size can skip its rule."""
 

@@ -40,6 +40,9 @@ class CacheSupply(Supply):
     def varies(self, family: Hashable, size: int) -> bool:
         return not self._is_exact and self._kept.varies(family, size)
 
+    def may_share(self) -> bool:
+        return not self._is_exact and self._kept.has_room
+
     def remember(self, tiling: Tiling) -> None:
         self.tiling = tiling
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
 from typing import Any
@@ -15,7 +16,7 @@ from primitive_cache.backends.assembly import ALIGNMENT
 from primitive_cache.backends.onednn.backend import OneDnn, compile_exact
 from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.plan import OneDnnPlan
-from primitive_cache.backends.onednn.schedule import Action, Frame, Place, Run, Schedule
+from primitive_cache.backends.onednn.schedule import Action, Frame, Run, Schedule
 from primitive_cache.backends.protocol import Packing, Shared, Supply
 from primitive_cache.graph import bounds
 from primitive_cache.graph.weights import Wanted
@@ -42,8 +43,8 @@ class Assembly:
 
     def __init__(self, supply: Supply, is_exact: bool) -> None:
         self.is_exact = is_exact
-        #: The microseconds that each call loses beside an exact plan.
-        self.loss = 0.0
+        #: The microseconds that a call's products take, and that it loses beside an exact plan.
+        self.work = self.loss = 0.0
         self.parts: dict[Hashable, Any] = {}
         #: The bytes of what is no part.
         self.held_bytes = 0
@@ -63,6 +64,8 @@ class Assembly:
 
     def _exact(self, d: Descriptor) -> OneDnnPlan:
         """Where sizes vary, such a plan goes with its entry. Only convolutions often recur."""
+        if isinstance(d, Convolution) and d.src.ndim == 3:
+            d = replace(d, asked=None)  # With a tile's kernel, it needs no second copy of weights.
         if self.is_exact or isinstance(d, Convolution | BlockedConvolution):
             return self.part(d, partial(compile_exact, d, d.dst))
         if d not in self._private:
@@ -135,18 +138,28 @@ class Assembly:
         return pieces, _STEP * (len(cut) - 1) + extra * family.products / PRODUCTS_PER_MICROSECOND
 
     def run(self, pieces: Sequence[Piece], inputs: Sequence[Tensor | None], dst: Tensor) -> None:
+        """Pieces share the places that do not move, since a schedule is mostly made of these."""
+        tensors: tuple[Any, ...] = *inputs, dst
+        weight = tensors[WEIGHT_SLOT]
+        is_packed, places = pieces[0][0].packing is not None, list[Any]()
+        for at, t in enumerate(tensors):
+            is_plain = t is not None and not (is_packed and at == WEIGHT_SLOT)
+            places.append((self._use(t), t.offset and t.offset * t.itemsize) if is_plain else None)
+        if is_packed:
+            if weight.slot not in self._weights or weight.offset:
+                raise ValueError("a product's weight must be one of the graph's weights")
+            self.work += weight.size * (dst.size // weight.shape[0]) / PRODUCTS_PER_MICROSECOND
         for plan, shifts in pieces:
-            places: list[Place | None] = []
-            for at, tensor in (*enumerate(inputs), (OUTPUT, dst)):
-                if tensor is None:
-                    places.append(None)
-                    continue
-                packing: Any = plan.packing if at == WEIGHT_SLOT else None
-                if packing is not None and (tensor.slot not in self._weights or tensor.offset):
-                    raise ValueError("a product's weight must be one of the graph's weights")
-                offset = tensor.offset and tensor.offset * tensor.itemsize
-                places.append((self._use(tensor, packing), offset + shifts.get(at, 0)))
-            self._steps.append(Run(plan, places))
+            own = places.copy()
+            if is_packed:
+                own[WEIGHT_SLOT] = self._use(weight, plan.packing), 0
+            for at, shift in shifts.items():
+                if shift:
+                    own[at] = places[at][0], places[at][1] + shift
+            self._steps.append(Run(plan, tuple(own)))
+        for tensor in tensors if len(pieces) > 1 else ():
+            if tensor and (life := self._lives.get(tensor.slot)):
+                life[2] = len(self._steps) - 1
 
     def copy(self, src: Tensor, dst: Tensor) -> None:
         is_large = dst.nbytes >= _LARGE_COPY or src.dtype != dst.dtype
@@ -173,7 +186,9 @@ class Assembly:
             slots.append(slot)
             most = most if least is None else bounds.MOST
         name = sys.intern(repr([(index, p and p.name) for index, p, _ in each]))
-        schedule = Schedule(self._steps, self._slots, self._given, slots, offsets, block_bytes)
+        schedule = Schedule(
+            self._steps, self._slots, self._given, slots, offsets, block_bytes, self.work
+        )
         return schedule, Wanted(name, each, most)
 
 

@@ -29,6 +29,7 @@ _ENTRY_BYTES = 2048
 _CONVOLUTION = 2 * CREATION
 _FEWEST_CALLS, _MOST_CALLS = 2, 32
 _FEWEST_BITS, _SMALL_SIDE = 3, 128
+_MANY_FILTERS = 6
 
 #: An input's shape, its strides in elements, and its dtype. None for a mask that is left out.
 Form = tuple[Dims, Dims, str] | None
@@ -51,7 +52,7 @@ class Plan:
         self.schedule, self.wanted = planner.finish()
         self.inputs = {n: t for n, t in planner.ends.items() if rows[n].op == "input"}
         self.outputs = {n: t for n, t in planner.ends.items() if rows[n].op == "output"}
-        self.parts, self.loss = planner.parts, planner.loss
+        self.parts, self.work, self.loss = planner.parts, planner.work, planner.loss
         self.nbytes = self.schedule.nbytes + planner.held_bytes
 
 
@@ -65,7 +66,8 @@ class Entry:
         self._sizes: buckets.Sizes | None = None
         self._earning = float("inf")
         self.nbytes = _ENTRY_BYTES
-        if varies := supply.varies(text, hash(key.options[1:])):
+        varies = supply.varies(text, hash(key.options[1:]))
+        if varies := varies or (supply.may_share() and _has_many_tiles(text)):
             with suppress(ValueError, UnsupportedError):
                 self._share(text, forms, sizes, supply)
         if self._sizes is None:
@@ -73,7 +75,9 @@ class Entry:
             self.results = list(plan.outputs.values())
             self.nbytes += plan.nbytes
             if plan.loss and varies:
-                self._earning = min(CREATION * len(plan.parts) / plan.loss, _MOST_CALLS)
+                # An exact plan also takes memory, for which it must lose one call's worth more.
+                price = CREATION * len(plan.parts) + plan.work
+                self._earning = min(price / plan.loss, _MOST_CALLS)
 
     def _share(self, text: str, forms: list[Any], sizes: Dims, supply: Supply) -> None:
         if (maps := buckets.maps_of(text)) is None:
@@ -130,6 +134,13 @@ def rebuilt(key: Key, supply: Supply) -> Entry:
         return Entry(key, supply)
     except (AttributeError, StopIteration, AssertionError):
         raise ValueError("a graph's rows do not fit together") from None
+
+
+@functools.lru_cache(256)
+def _has_many_tiles(text: str) -> bool:
+    """Such a graph shares from its first call, or a later one would stall over their creation."""
+    rows = rows_of(text)
+    return sum(row.op == "convolution" and row.options[0][0] == 1 for row in rows) >= _MANY_FILTERS
 
 
 def _itself(value: Any) -> Any:

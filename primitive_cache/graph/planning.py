@@ -19,7 +19,7 @@ from primitive_cache.backends.onednn.schedule import Frame
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.dispatch.rules import OPERATORS, Output
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.graph import bounds, buckets, views
+from primitive_cache.graph import bounds, buckets, groups, views
 from primitive_cache.graph.assembly import Assembly, Piece, in_slots
 from primitive_cache.graph.buckets import Maps
 from primitive_cache.graph.nodes import VIEWS, rows_of
@@ -196,6 +196,14 @@ class Planner(Assembly, Supply):
     def by_rows(self, values: Values, *options: Any) -> Value:
         """Tiles need dense rows."""
         return self.by_rule([Value(self.dense(self.plain(values[0]))), *values[1:]], *options)
+
+    def group_norm(self, values: Values, *options: Any) -> Value:
+        inputs: Any = list(map(self.regular, values))
+        if self.is_exact or not groups.is_suited(inputs[0]):
+            return Value(self.apply(OPERATORS["group_norm"].rule, inputs, *options))
+        output = Output(inputs[0].dtype, None, OneDnn.max_bytes)
+        OPERATORS["group_norm"].rule(output, *in_slots(inputs), *options)  # It validates.
+        return Value(groups.normalize(self, *inputs, *options))
 
     def unary(self, values: Values, *function: Any) -> Value:
         (value,) = values
@@ -395,7 +403,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "binary": Planner.binary,
     "cast": Planner.cast,
     "cat": Planner.cat,
+    "group_norm": Planner.group_norm,
     **dict.fromkeys(("max_pool", "avg_pool", "adaptive_avg_pool"), Planner.pool),
     **dict.fromkeys(("layer_norm", "rms_norm"), Planner.by_rows),
-    **dict.fromkeys(("softmax", "group_norm", "batch_norm", "matmul", "reduce"), Planner.by_rule),
+    **dict.fromkeys(("softmax", "batch_norm", "matmul", "reduce"), Planner.by_rule),
 }

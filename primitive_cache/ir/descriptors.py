@@ -169,6 +169,13 @@ class GroupNorm(Descriptor):
 
 
 @dataclass(frozen=True)
+class Moments(Descriptor):
+    """The mean of each column of a matrix, and under it the variance. Only graphs have this."""
+
+    src: Tensor
+
+
+@dataclass(frozen=True)
 class BatchNorm(Descriptor):
     src: Tensor
     mean: Tensor

@@ -28,6 +28,7 @@ def for_capture(most_graphs: int) -> Iterator[None]:
                 skip_nnmodule_hook_guards=False,
                 skip_tensor_guards_with_matching_dict_tags=False,
                 invalidate_compile_context_weakrefs=True,
+                record_runtime_overhead=False,
                 specialize_float=True,
                 suppress_errors=False,
                 recompile_limit=most_graphs,
@@ -38,6 +39,9 @@ def for_capture(most_graphs: int) -> Iterator[None]:
         stack.enter_context(
             _on_this_thread(torch.compiler, "_compile_session_context", nullcontext)
         )
+        # Each call would ask each weight whether the user has marked one of its sizes as dynamic.
+        manager = torch._C._dynamo.guards.GuardManager
+        stack.enter_context(_on_this_thread(manager, "add_dimension_marking_guard", _not_at_all))
         stack.enter_context(_quietly())
         stack.enter_context(_on_this_thread(torch._dynamo.utils, "warn_once", _not_at_all))
         if threading.active_count() > 1:

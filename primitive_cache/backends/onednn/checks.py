@@ -19,6 +19,16 @@ _ROUNDING, _TOLERANCE, _DRIFT = 2**-24, 5e-5, 1e-5
 _FEW_ROWS = 12  # Up to here, a loop is faster than NumPy.
 
 
+def most_deviations(roundings: float) -> float:
+    """Return how far from 0 a mean may lie that is off by so many roundings of its last bit."""
+    return _TOLERANCE / (_ROUNDING * roundings)
+
+
+def is_flat(mean: Any, variance: Any, eps: Any, squared_deviations: Any) -> Any:
+    """Whether a mean lies too many deviations from 0. It takes numbers or arrays."""
+    return mean * mean > (variance + eps) * squared_deviations
+
+
 class NanRows:
     """With NaN or infinity in a row, oneDNN's softmax gives its other places a share of 0."""
 
@@ -87,7 +97,7 @@ class FlatRows:
         self._read = Struct(f"{self.offset}x{2 * rows}f").unpack_from
         self._span = src.span
         self.eps = eps
-        self.most_deviations = _TOLERANCE / (_ROUNDING * roundings)
+        self.most_deviations = most_deviations(roundings)
         self._squared = self.most_deviations**2
         self._subtraction = functools.cache(subtraction)
 
@@ -106,8 +116,8 @@ class FlatRows:
         if -safe <= means.item(means.argmin()) and means.item(means.argmax()) <= safe:
             return None
         with np.errstate(all="ignore"):
-            is_flat = abs(means) > self.most_deviations * np.sqrt(variances + self.eps)
-        return means.copy() if is_flat.any() else None
+            flat = is_flat(means.astype(np.float64), variances, self.eps, self._squared)
+        return means.copy() if flat.any() else None
 
     def mend(self, plan: OneDnnPlan, arrays: Sequence[Any], out: NDArray[Any], doubts: Any) -> None:
         src, *others = arrays

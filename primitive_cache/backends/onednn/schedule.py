@@ -15,7 +15,7 @@ from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import Setting
 from primitive_cache.backends.onednn.binding.library import Handle, check
 from primitive_cache.backends.onednn.block import array_at, block
-from primitive_cache.backends.onednn.checks import FlatRows
+from primitive_cache.backends.onednn.checks import FlatRows, is_flat
 from primitive_cache.backends.onednn.plan import (
     FRAMES_KEPT,
     Argument,
@@ -30,9 +30,10 @@ from primitive_cache.ir.tensors import CONSTANTS, SCRATCH, Tensor
 
 _STEP_BYTES, _BOUND_STEP_BYTES = 500, 2500
 # Most shapes never return. Binding a frame costs what it saves in this many calls.
-_UNBOUND_CALLS = 3
+_UNBOUND_CALLS, _MOST_CALLS = 3, 32
+_LONG_STEP = 50  # Microseconds. Steps that take longer gain less, and wait longer for that memory.
 _FEW_ROWS = 400  # Up to here, a loop is faster than NumPy, whose code a product has just evicted.
-_FLAT = "a normalized row is nearly constant"
+FLAT = "a normalized row is nearly constant"
 
 #: A slot of the schedule, and an offset in bytes.
 Place = tuple[int, int]
@@ -165,14 +166,12 @@ class _BoundFrame(Frame):
 
     def _refuse_flat_rows(self) -> None:
         if self._rows <= _FEW_ROWS:
-            for mean, variance, eps, squared in zip(*self._columns, strict=True):
-                if mean * mean > (variance + eps) * squared:
-                    raise RefusalError(_FLAT)
-            return
-        (means, variances), limits = self._statistics, self._limits
-        with np.errstate(all="ignore"):
-            if (means * means > (variances + limits[0]) * limits[1]).any():
-                raise RefusalError(_FLAT)
+            found = any(map(is_flat, *self._columns))
+        else:
+            with np.errstate(all="ignore"):
+                found = is_flat(*self._statistics, *self._limits).any()
+        if found:
+            raise RefusalError(FLAT)
 
 
 def _check(run: Run, frame: Frame) -> None:
@@ -186,7 +185,7 @@ def _check(run: Run, frame: Frame) -> None:
 def _mend(plan: OneDnnPlan, out: Any, doubts: Any) -> None:
     """The inputs may be gone, so this works only for a check that needs no more than the result."""
     if plan.check is None or isinstance(plan.check, FlatRows):
-        raise RefusalError(_FLAT)
+        raise RefusalError(FLAT)
     plan.check.mend(plan, (), out, doubts)
 
 
@@ -205,8 +204,12 @@ class Schedule:
         weights: Sequence[int],
         offsets: dict[int, int],
         block_bytes: int,
+        work: float,
     ) -> None:
-        """A slot is `given` at each call, or holds `weights`, or lies in the thread's block."""
+        """A slot is `given` at each call, or holds `weights`, or lies in the thread's block.
+
+        `work` is an estimate of a call's microseconds.
+        """
         self.steps = steps
         self.slots = slots
         self._given = given
@@ -215,7 +218,9 @@ class Schedule:
         plans = [step.plan for step in steps if isinstance(step, Run)]
         self._block_bytes = block_bytes + max((plan.scratch_bytes for plan in plans), default=0)
         self._frames: deque[Frame] = deque(maxlen=FRAMES_KEPT)
-        self._calls = 0
+        self._unbound_calls = _UNBOUND_CALLS + min(
+            work / (_LONG_STEP * len(steps) + 1), _MOST_CALLS
+        )
         primitives = sum(len(plan.steps) for plan in plans)
         self.nbytes = _STEP_BYTES * len(steps) + _BOUND_STEP_BYTES * primitives
         self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
@@ -227,9 +232,9 @@ class Schedule:
         try:
             frame = frame or self._frames.pop()
         except IndexError:
-            self._calls += 1
+            self._unbound_calls -= 1
         if frame is None:
-            kind = _BoundFrame if self._calls > _UNBOUND_CALLS else Frame
+            kind = _BoundFrame if self._unbound_calls < 0 else Frame
             with forking.native_code():  # A first run may set up oneDNN's statics.
                 return self.run(given, weights, sizes, kind(self))
         if block.is_in_use:

@@ -33,6 +33,7 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     descriptors.LayerNorm: normalization.layer_norm,
     descriptors.RmsNorm: normalization.rms_norm,
     descriptors.GroupNorm: normalization.group_norm,
+    descriptors.Moments: normalization.moments,
     descriptors.BatchNorm: normalization.batch_norm,
     descriptors.Reduce: reduction.reduce,
     descriptors.Pooling: pooling.pooling,

@@ -17,7 +17,14 @@ from primitive_cache.backends.onednn.lowering.pointwise import apply, combine
 from primitive_cache.backends.onednn.lowering.reduction import MOST_TERMS, add_up
 from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.program import Program
-from primitive_cache.ir.descriptors import BatchNorm, GroupNorm, LayerNorm, RmsNorm, Softmax
+from primitive_cache.ir.descriptors import (
+    BatchNorm,
+    GroupNorm,
+    LayerNorm,
+    Moments,
+    RmsNorm,
+    Softmax,
+)
 from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
 
 # Up to here oneDNN's own sums along a row are accurate, in vectors of 16. Its layer normalization
@@ -219,6 +226,17 @@ def _group_factors(
     if bias:
         combine(p, Alg.binary_add, addend, bias, addend)
     return statistics, factor, addend
+
+
+def moments(p: Program, d: Moments) -> None:
+    """A batch normalization in training gives these out. Its result is dropped."""
+    rows, columns = d.src.shape
+    src = d.src.like((1, columns, rows, 1), channels_last(4))
+    args = Prop.forward_training, p.layout(src), p.layout(src), 1.0, 0
+    means, variances = (d.dst.narrow(0, row, 1).like((columns,)) for row in (0, 1))
+    outputs: dict[int, Tensor] = {Arg.MEAN: means, Arg.VARIANCE: variances}
+    outputs[Arg.DST] = p.temporary(src, src.order)
+    p.add(PrimitiveDesc(p.lib, "batch_normalization_forward", *args), {Arg.SRC: src}, outputs)
 
 
 def batch_norm(p: Program, d: BatchNorm) -> None:

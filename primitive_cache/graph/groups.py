@@ -1,0 +1,82 @@
+"""Group normalization of channels-last maps, on primitives that serve every size.
+
+Each tile of positions gives its channels' means and variances. Those few numbers are pooled, and a
+batch normalization applies them.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primitive_cache.backends.onednn.backend import compile_exact
+from primitive_cache.backends.onednn.block import array_at
+from primitive_cache.backends.onednn.checks import is_flat, most_deviations
+from primitive_cache.backends.onednn.schedule import FLAT, Frame
+from primitive_cache.errors import RefusalError
+from primitive_cache.graph.assembly import Assembly, in_slots
+from primitive_cache.ir.descriptors import BatchNorm, Moments
+from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
+
+_LONGEST_TILE, _MOST_SAMPLES = 512, 4
+_SQUARED_DEVIATIONS = most_deviations(4 + _LONGEST_TILE / 2) ** 2
+
+
+def is_suited(src: Tensor) -> bool:
+    is_last = src.ndim > 2 and src.is_dense(channels_last(src.ndim))
+    return is_last and src.dtype == "float32" and src.shape[0] <= _MOST_SAMPLES
+
+
+def _lengths(positions: int) -> list[int]:
+    whole, rest = divmod(positions, _LONGEST_TILE)
+    return [_LONGEST_TILE] * whole + [1 << n for n in range(rest.bit_length()) if rest >> n & 1]
+
+
+def normalize(
+    a: Assembly, src: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
+) -> Tensor:
+    count, channels = src.shape[:2]
+    positions, dst = src.size // (count * channels), a.like(src)
+    lengths = _lengths(positions)
+    shares = np.array(lengths) / positions
+    found, pooled = (a.temporary(src.like((n, channels))) for n in (2 * len(lengths), 2))
+    plans = {}
+    for length in set(lengths):
+        result, tile = (Tensor((n, channels), (channels, 1), src.dtype) for n in (2, length))
+        d = Moments(result._replace(slot=OUTPUT), tile)
+        plans[length] = a.part(d, partial(compile_exact, d, d.dst))
+    vectors = [pooled.narrow(0, row, 1).like((channels,)) for row in (0, 1)]
+    for sample in range(count):
+        rows, target = (t.narrow(0, sample, 1).like((positions, channels)) for t in (src, dst))
+        start = 0
+        for at, length in enumerate(lengths):
+            shifts = {0: 4 * channels * start, OUTPUT: 8 * channels * at}
+            a.run([(plans[length], shifts)], [rows], found)
+            start += length
+        a.act(partial(_pool, found, pooled, shares, groups, eps), found, pooled)
+        inputs = [rows, *vectors, weight, bias]
+        pieces, loss = a.pieces(BatchNorm(Tensor(*target[:3], OUTPUT), *in_slots(inputs), eps))  # type: ignore[call-arg]
+        a.run(pieces, inputs, target)
+        a.loss += loss
+    return dst
+
+
+def _pool(
+    found: Tensor,
+    pooled: Tensor,
+    shares: NDArray[np.float64],
+    groups: int,
+    eps: float,
+    frame: Frame,
+) -> None:
+    """A group's variance is the mean of its parts' variances, plus the variance of their means."""
+    tiles = array_at(frame.addresses, found).reshape(len(shares), 2, groups, -1).astype(np.float64)
+    shares = shares[:, None, None] / tiles.shape[-1]
+    with np.errstate(all="ignore"):
+        means = (tiles[:, 0] * shares).sum((0, 2))[:, None]
+        variances = ((tiles[:, 1] + (tiles[:, 0] - means) ** 2) * shares).sum((0, 2))[:, None]
+        if is_flat(means, variances, eps, _SQUARED_DEVIATIONS).any():
+            raise RefusalError(FLAT)
+        array_at(frame.addresses, pooled).reshape(2, groups, -1)[:] = means, variances
