@@ -83,6 +83,8 @@ class CapturedForward:
             self.report.fell_back("it is in training mode")
         elif not guards.is_eager():
             self.report.fell_back(*guards.interference())
+        elif _drops_padding(module) and _has_padding(*args, **kwargs):
+            self.report.fell_back("TransformerEncoder leaves out padded positions itself")
         elif IS_AVAILABLE:
             if self._captured and (result := self._captured(module, args, kwargs)) is not _MISS:
                 self._unused = 0
@@ -180,14 +182,19 @@ def _drops_padding(module: nn.Module) -> bool:
     return isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False)
 
 
+def _has_padding(*args: Any, src_key_padding_mask: Any = None, **kwargs: Any) -> bool:
+    return src_key_padding_mask is not None or any(mask is not None for mask in args[2:3])
+
+
 def install(module: nn.Module, report: Report) -> None:
     """Capture `module` when it is called. If it is only a container, capture its children."""
     is_layer = replacement.base_class(module) or isinstance(module, nn.MultiheadAttention)
-    is_layer = is_layer or _drops_padding(module)
     if is_layer or not any(map(replacement.base_class, module.modules())):
         return
+    if _drops_padding(module) and type(module).forward is not nn.TransformerEncoder.forward:
+        return
     is_container = type(module).forward is nn.Module.forward or "forward" in vars(module)
-    if is_container or any(map(_drops_padding, module.modules())):
+    if is_container or any(_drops_padding(m) for m in module.modules() if m is not module):
         if not isinstance(vars(module).get("forward"), CapturedForward):
             for child in module.children():
                 install(child, report)

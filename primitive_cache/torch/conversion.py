@@ -49,12 +49,14 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
     _restore(model)
     notes: dict[str, list[str]] = {}
     layers, sizes = [], Counter[str]()
-    for name, module, reason in _products(model, fuse and capture.IS_AVAILABLE):
+    for name, module, obstacle in _products(model):
         kind = (replacement.base_class(module) or type(module)).__name__
+        is_planned = fuse and capture.IS_AVAILABLE and _plans_take(module, model)
+        reason = "" if is_planned else obstacle
         note = f"left {kind}, because {reason}" if reason else f"replaced {kind}"
         notes.setdefault(note, []).append(name)
         sizes[reason] += sum(weight.numel() for weight in _weights(module))
-        if replacement.base_class(module) and not replacement.obstacle(module) and not reason:
+        if not obstacle:
             layers.append(module)
     if fuse and not capture.IS_AVAILABLE:
         notes["captured nothing, because that needs PyTorch 2.13"] = [""]
@@ -80,24 +82,33 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
     return model
 
 
-def _products(model: nn.Module, is_captured: bool) -> Iterator[tuple[str, nn.Module, str]]:
-    """Yield each module that multiplies by weights, and why it stays with PyTorch, if it does."""
+def _products(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Yield each module that multiplies by weights, and why no single layer stands in for it."""
     unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    takes_bfloat16 = is_captured and "bfloat16" in OneDnn().dtypes()
     for name, module in model.named_modules():
-        if module in unused:
-            yield name, module, "MultiheadAttention does not call it"
-        elif replacement.base_class(module):
-            is_short = {(w.dtype, w.is_cpu) for w in _weights(module)} == {(torch.bfloat16, True)}
-            is_planned = is_short and takes_bfloat16 and module is not model
-            yield name, module, "" if is_planned else replacement.obstacle(module) or ""
-        elif isinstance(module, (*_OTHER_PRODUCTS, nn.MultiheadAttention)):
+        if isinstance(module, nn.MultiheadAttention):
+            yield (
+                name,
+                module,
+                "MultiheadAttention runs on our kernels only inside a captured model",
+            )
+        elif replacement.base_class(module) and module not in unused:
+            yield name, module, replacement.obstacle(module) or ""
+        elif isinstance(module, _OTHER_PRODUCTS):
             yield name, module, f"{type(module).__name__} is not supported"
 
 
+def _plans_take(module: nn.Module, model: nn.Module) -> bool:
+    """Whether a capture of `model` takes a module that no single layer may stand in for."""
+    kinds = {(weight.dtype, weight.is_cpu) for weight in _weights(module)}
+    is_short = kinds == {(torch.bfloat16, True)} and "bfloat16" in OneDnn().dtypes()
+    if isinstance(module, nn.MultiheadAttention):
+        return module is not model and (is_short or kinds == {(torch.float32, True)})
+    return module is not model and is_short and bool(replacement.base_class(module))
+
+
 def _weights(module: nn.Module) -> list[torch.Tensor]:
-    given = module.parameters(recurse=not isinstance(module, nn.MultiheadAttention))
-    return [p for p in given if not nn.parameter.is_lazy(p)]
+    return [p for p in module.parameters() if not nn.parameter.is_lazy(p)]
 
 
 def _count(module: nn.Module) -> int:

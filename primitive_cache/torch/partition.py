@@ -14,7 +14,7 @@ from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.errors import RefusalError
 from primitive_cache.graph import fusion
 from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Node, as_text
-from primitive_cache.torch import reading, rewriting
+from primitive_cache.torch import expansion, reading, rewriting
 from primitive_cache.torch.emitting import Emitter
 from primitive_cache.torch.reading import dtype_of, example, name_of, shape_of, storage, symbols_of
 from primitive_cache.torch.report import Report
@@ -43,6 +43,7 @@ class Partition:
         self._module, self._report, graph = module, report, module.graph
         if any(map(reading.changes_shapes, graph.nodes)):
             raise RefusalError("it changes a tensor's shape in place, or uses out=")
+        expansion.expand(graph)
         rewriting.drop_idle(graph)
         self._harmless, self._written = reading.make_writes_explicit(graph)
         rewriting.simplify_attention(graph, self._written | set(map(storage, self._harmless)))

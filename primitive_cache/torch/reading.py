@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections import defaultdict
@@ -18,6 +19,7 @@ _AUGMENTED = {f"i{name}" for name in (*_ARITHMETIC, "and", "or", "xor", "lshift"
 # These write to an argument, though nothing in their names says so.
 _WRITERS = "setitem", "__setitem__", "instance_norm", "embedding_bag", "backward", "setattr"
 _PRIVATE_WRITER = re.compile("_[^_].*_|__i(?!nvert).*__")
+_TENSORS = "Tensor", "Optional[Tensor]"
 _RESHAPERS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_"}
 _RESHAPERS |= {"resize_as_", "as_strided_", "set_", "detach_", "requires_grad_"}
 
@@ -62,6 +64,8 @@ def is_pure(node: fx.Node) -> bool:
         return False
     if _PRIVATE_WRITER.fullmatch(name) or (node.kwargs.get("inplace") and not is_idle(node)):
         return False
+    if _is_declared_to_write(name):
+        return False
     if "batch_norm" in name:
         return name == "batch_norm" and _argument(node, 5, "training") is False
     if name == "embedding":
@@ -69,6 +73,16 @@ def is_pure(node: fx.Node) -> bool:
     if "dropout" in name or name == "rrelu":
         return bool(storage(node) != storage(node.args[0] if node.args else None))
     return isinstance(value, Tensor | tuple | list | SymInt | torch.SymBool | torch.SymFloat)
+
+
+@functools.cache
+def _is_declared_to_write(name: str) -> bool:
+    """Whether the schema of an operator by this name marks a tensor, other than `out`."""
+    return name.isidentifier() and any(
+        argument.is_write and not argument.is_out and str(argument.type).startswith(_TENSORS)
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+        for argument in schema.arguments
+    )
 
 
 def _argument(node: fx.Node, position: int, name: str) -> Any:

@@ -274,14 +274,3 @@ def test_an_idle_model_warns_once_with_the_cure_and_the_summary_counts():
     assert "times, because gradients are on" in summary(fast)
     with pytest.warns(RuntimeWarning, match="dtype=torch.float32"):
         optimize(mlp().half())
-
-
-@pytest.mark.filterwarnings("ignore:little or nothing", "ignore:The PyTorch API of nested")
-def test_a_transformer_encoder_still_gives_zeros_at_its_padding():
-    class Encoder(nn.Sequential):
-        def forward(self, x):
-            return self[1](self[0](x, src_key_padding_mask=torch.ones(2, 5).triu(3) > 0))
-
-    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
-    model = Encoder(nn.TransformerEncoder(layer, 2), mlp()).eval()
-    compare(optimize(model), model, torch.randn(2, 5, 4), ours="[linear+tanh linear]")

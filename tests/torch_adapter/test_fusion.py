@@ -316,3 +316,13 @@ def test_attention_over_changing_sizes(kind, groups):
         both = (lambda x, m=m, options=options: m(x, **options) for m in (fast, model))
         compare(*both, torch.randn(count, n, 32), ours="[linear attention linear+relu]")
     assert pc.stats().promotions and "captured 1 graphs" in summary(fast)
+
+
+def test_a_write_that_only_an_operators_schema_declares_is_seen():
+    def body(m, x):
+        y, noise = m.a(x), m.b(x)
+        torch._C._nn.rrelu_with_noise(y, noise, 0.25, 0.25, True)
+        return m.c(noise)
+
+    model = Net(body).eval()
+    compare(optimize(model), model, torch.randn(2, C, 5, 6), ours=3)

@@ -92,6 +92,34 @@ def test_new_lengths_share_primitives():
     assert pc.stats().misses == 192 and pc.stats().shared_misses < 64
 
 
+@pytest.mark.parametrize(("batch", "groups"), [(1, 16), (3, 4)])
+def test_a_group_norm_of_a_new_size_creates_next_to_nothing(batch, groups):
+    model = nn.Sequential(nn.Conv1d(2, 16, 3), nn.GroupNorm(groups, 16)).eval()
+    nn.init.uniform_(model[1].weight), nn.init.uniform_(model[1].bias)
+    fast, lengths = optimize(model), [*range(4, 40), *range(500, 1600, 23)]
+    for length in lengths:
+        poison()
+        ramp = torch.linspace(-3, 5, length)  # The tiles' means differ.
+        compare(fast, model, torch.randn(batch, 2, length) + ramp, ours="[conv group_norm]")
+    kinds = [type(key[1]).__name__ for key in current().parts.by_key]
+    assert kinds.count("Moments") == 10 and kinds.count("GroupNorm") == 2
+    nn.init.constant_(fast[0].bias, 1e5)
+    steps(fast, torch.randn(batch, 2, 700))
+    assert "nearly constant" in summary(fast)
+
+
+def test_many_1d_filters_share_from_the_first_call():
+    layers = [nn.Conv1d(16, 16, 3, padding=n, dilation=n) for n in range(1, 7)]
+    fast = optimize(model := nn.Sequential(*layers).eval())
+    compare(fast, model, torch.randn(1, 16, 100), ours=6)
+    made = pc.stats().shared_misses
+    compare(fast, model, torch.randn(1, 16, 103), ours=6)
+    assert pc.stats().shared_misses == made
+    for _ in range(40):
+        compare(fast, model, torch.randn(1, 16, 103), ours=6)
+    assert pc.stats().promotions == 1
+
+
 @pytest.mark.parametrize("size", [0, 2, 256])
 def test_threads_share_a_model_under_any_size(size):
     pc.set_default(pc.PrimitiveCache(size=size))
