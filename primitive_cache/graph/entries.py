@@ -30,6 +30,7 @@ _CONVOLUTION = 2 * CREATION
 _FEWEST_CALLS, _MOST_CALLS = 2, 32
 _FEWEST_BITS, _SMALL_SIDE = 3, 128
 _MANY_FILTERS = 6
+_MEMORY_IN_CALLS = 3  # An exact plan also takes memory, which is worth the time of so many calls.
 
 #: An input's shape, its strides in elements, and its dtype. None for a mask that is left out.
 Form = tuple[Dims, Dims, str] | None
@@ -75,8 +76,7 @@ class Entry:
             self.results = list(plan.outputs.values())
             self.nbytes += plan.nbytes
             if plan.loss and varies:
-                # An exact plan also takes memory, for which it must lose one call's worth more.
-                price = CREATION * len(plan.parts) + plan.work
+                price = CREATION * len(plan.parts) + _MEMORY_IN_CALLS * plan.work
                 self._earning = min(price / plan.loss, _MOST_CALLS)
 
     def _share(self, text: str, forms: list[Any], sizes: Dims, supply: Supply) -> None:
