@@ -20,8 +20,9 @@ from primitive_cache.graph.assembly import Assembly, in_slots
 from primitive_cache.ir.descriptors import BatchNorm, Moments
 from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
 
-_LONGEST_TILE, _MOST_SAMPLES = 512, 4
-_SQUARED_DEVIATIONS = most_deviations(4 + _LONGEST_TILE / 2) ** 2
+_LONGEST_TILE, _MOST_SAMPLES = 256, 4
+# Equal values drift the most, and their sum by about this many roundings.
+_SQUARED_DEVIATIONS = most_deviations(_LONGEST_TILE / 5) ** 2
 
 
 def is_suited(src: Tensor) -> bool:

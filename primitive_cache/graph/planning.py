@@ -199,7 +199,7 @@ class Planner(Assembly, Supply):
 
     def group_norm(self, values: Values, *options: Any) -> Value:
         inputs: Any = list(map(self.regular, values))
-        if self.is_exact or not groups.is_suited(inputs[0]):
+        if not groups.is_suited(inputs[0]):
             return Value(self.apply(OPERATORS["group_norm"].rule, inputs, *options))
         output = Output(inputs[0].dtype, None, OneDnn.max_bytes)
         OPERATORS["group_norm"].rule(output, *in_slots(inputs), *options)  # It validates.

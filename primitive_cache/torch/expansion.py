@@ -6,6 +6,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,12 +63,22 @@ def _thirds(joined: Any) -> list[Any]:
 
 
 def _attend(
-    inputs: Any, weights: Any, biases: Any, heads: int, is_batch_first: bool, **options: Any
+    inputs: Any, weights: Any, biases: Any, heads: int, is_batch_first: bool, attention: Any
 ) -> Any:
     there, back = ((0, 2, 1, 3),) * 2 if is_batch_first else ((1, 2, 0, 3), (2, 0, 1, 3))
     products: list[Any] = list(map(functional.linear, inputs, weights, _thirds(biases)))
     split = [x.unflatten(-1, (heads, -1)).permute(there) for x in products]
-    return functional.scaled_dot_product_attention(*split, **options).permute(back).flatten(2)
+    return attention(*split).permute(back).flatten(2)
+
+
+def _fused(mask: Any, is_causal: bool = False) -> Any:
+    return partial(functional.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal)
+
+
+def _in_steps(mask: Any, query: Any, key: Any, value: Any) -> Any:
+    """With `need_weights`, PyTorch computes it so. The fused form has NaN in fewer places."""
+    scores = (query * shape_of(query.node)[-1] ** -0.5).matmul(key.transpose(-2, -1))
+    return (scores if mask is None else scores + mask).softmax(-1).matmul(value)
 
 
 def _multi_head(*args: Any, **kwargs: Any) -> Any:
@@ -79,10 +90,9 @@ def _multi_head(*args: Any, **kwargs: Any) -> Any:
     extras = a["bias_k"], a["bias_v"], a["static_k"], a["static_v"]
     if a["training"] or a["add_zero_attn"] or any(extra is not None for extra in extras):
         raise RefusalError
-    # With `need_weights`, PyTorch gives NaN for a row that sees no key.
-    if any(a["need_weights"] or dtype_of(m.node) != dtype_of(a["query"].node) for m in masks):
+    if any(dtype_of(m.node) != dtype_of(a["query"].node) for m in masks):
         raise RefusalError
-    if is_causal := a["is_causal"] and padding is None:
+    if is_causal := a["is_causal"] and padding is None and not a["need_weights"]:
         mask = None
     if mask is not None and len(shape_of(mask.node)) == 3:
         mask = mask.unflatten(0, (-1, heads))
@@ -92,11 +102,9 @@ def _multi_head(*args: Any, **kwargs: Any) -> Any:
         weights = [a[f"{name}_proj_weight"] for name in "qkv"]
     else:
         weights = _thirds(a["in_proj_weight"])
-    inputs, options = (
-        (a["query"], a["key"], a["value"]),
-        {"attn_mask": mask, "is_causal": is_causal},
-    )
-    attended = _attend(inputs, weights, a["in_proj_bias"], heads, False, **options)
+    attention = partial(_in_steps, mask) if a["need_weights"] else _fused(mask, is_causal)
+    inputs = a["query"], a["key"], a["value"]
+    attended = _attend(inputs, weights, a["in_proj_bias"], heads, False, attention)
     return functional.linear(attended, a["out_proj_weight"], a["out_proj_bias"])
 
 
@@ -106,12 +114,16 @@ def _encoder_layer(x: Any, width: int, heads: int, *arguments: Any) -> Any:
     first_norm, second_norm, up, down = (arguments[at : at + 2] for at in range(7, 15, 2))
     mask, kind = arguments[15:]
     if mask is not None:  # Any number but 0 hides a key, and a row that sees none gives NaN.
+        batch, length = example(x.node).shape[:2]
+        wanted = (batch, length) if kind == 1 else (batch, heads, length, length)
+        if example(mask.node).shape != wanted:  # This adds a guard.
+            raise RefusalError
         hidden = (mask[:, None, None] if kind == 1 else mask) != 0
         mask = torch.zeros_like(hidden, dtype=example(x.node).dtype).masked_fill(hidden, -math.inf)
         mask = mask.masked_fill(hidden.all(-1, keepdim=True), math.nan)
 
     def attend(x: Any) -> Any:
-        attended = _attend([x] * 3, _thirds(joined), biases, heads, True, attn_mask=mask)
+        attended = _attend([x] * 3, _thirds(joined), biases, heads, True, _fused(mask))
         return functional.linear(attended, *last)
 
     def feed(x: Any) -> Any:

@@ -55,6 +55,8 @@ def test_an_encoder_layer_with_masks(activation):
     model.body = lambda m, x, mask: m(x, src_key_padding_mask=mask)
     compare(fast := optimize(model), model, x, padding(3, 6), ours=4)
     with torch.no_grad():
+        with pytest.raises(RuntimeError, match="mask shape should be"):
+            fast(x, padding(1, 6))
         results = [m(x, padding(3, 6, first=0)) for m in (fast, model)]
     torch.testing.assert_close(*results, equal_nan=True, atol=1e-4, rtol=0)
 
@@ -71,13 +73,16 @@ def test_a_decoder_with_a_causal_mask_and_padded_memory():
         compare(fast, model, *inputs, ours=7)
 
 
-def test_keys_of_another_width_and_a_mask_for_each_head():
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_keys_of_another_width_and_a_mask_for_each_head(need_weights):
     def body(m, x, y, mask, padded):
-        return m(x, y, y, padded, False, mask)[0]
+        return m(x, y, y, padded, need_weights, mask)[0]
 
     fast = optimize(model := Calls(nn.MultiheadAttention(8, 2, kdim=6, vdim=6), body).eval())
     masks = torch.randn(6, 4, 5), torch.randn(3, 5)
     compare(fast, model, torch.randn(4, 3, 8), torch.randn(5, 3, 6), *masks, ours=3)
+    spoiled = torch.randn(4, 3, 8).index_fill(0, torch.tensor(0), torch.nan)
+    compare(fast, model, spoiled, torch.randn(5, 3, 6), *masks, ours=3)
 
 
 @pytest.mark.parametrize(

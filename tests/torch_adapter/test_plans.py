@@ -96,13 +96,17 @@ def test_new_lengths_share_primitives():
 def test_a_group_norm_of_a_new_size_creates_next_to_nothing(batch, groups):
     model = nn.Sequential(nn.Conv1d(2, 16, 3), nn.GroupNorm(groups, 16)).eval()
     nn.init.uniform_(model[1].weight), nn.init.uniform_(model[1].bias)
-    fast, lengths = optimize(model), [*range(4, 40), *range(500, 1600, 23)]
+    fast, lengths = optimize(model), [*range(12, 48), *range(500, 1600, 23)]
     for length in lengths:
         poison()
         ramp = torch.linspace(-3, 5, length)  # The tiles' means differ.
         compare(fast, model, torch.randn(batch, 2, length) + ramp, ours="[conv group_norm]")
     kinds = [type(key[1]).__name__ for key in current().parts.by_key]
-    assert kinds.count("Moments") == 10 and kinds.count("GroupNorm") == 2
+    assert kinds.count("Moments") == 9 and "GroupNorm" not in kinds
+    for each in (fast, model):  # Silence and a burst, far from 0.
+        nn.init.constant_(each[0].weight, 0.1), nn.init.constant_(each[0].bias, 3.3)
+    burst = (torch.arange(1500) > 1200).float().expand(batch, 2, -1)
+    compare(fast, model, burst, ours="[conv group_norm]")
     nn.init.constant_(fast[0].bias, 1e5)
     steps(fast, torch.randn(batch, 2, 700))
     assert "nearly constant" in summary(fast)
