@@ -86,6 +86,8 @@ class LibrarySettings(BaseModel):
     libdnnl: str | None = _variable(None, "PRIMITIVE_CACHE_LIBDNNL")
     keep_onednn_cache: bool = _variable(False, "PRIMITIVE_CACHE_KEEP_ONEDNN_CACHE")
     conda_prefix: str | None = _variable(None, "CONDA_PREFIX")
+    #: The command `record` sets this, and so gets none of our primitives in a framework's log.
+    is_silenced: bool = _variable(False, "_PRIMITIVE_CACHE_SILENCED")
 
 
 _S = TypeVar("_S", bound=BaseModel)
@@ -121,7 +123,7 @@ def warn_of_unknown_variables() -> None:
     known = [
         name.upper() for kind in (CacheSettings, LibrarySettings) for name in kind.model_fields
     ]
-    known.remove("CONDA_PREFIX")
+    known = [name for name in known if name not in ("CONDA_PREFIX", "IS_SILENCED")]
     for name, text in os.environ.items():
         suffix = name.upper().removeprefix(_PREFIX)
         if name.upper().startswith(_PREFIX) and suffix not in known and text.strip():

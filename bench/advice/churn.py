@@ -27,6 +27,7 @@ _FIELDS = {"mb": "batch", "id": "depth", "ih": "height", "iw": "width"}
 _DERIVED = ("od", "oh", "ow")
 # Shapes churn if this share of the keys first appears after the stream's first tenth.
 _LATE_SHARE = 0.2
+_FEWEST_LAYERS = 8  # Layers that differ only in their sizes cannot be told apart.
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,15 @@ def _shape(name: str) -> _Shape | None:
     labels |= {"mb": ROWS} if logged.kind == "inner_product" else {}
     axes = [(labels.get(f, ""), value) for f, value in given.items() if f not in _DERIVED]
     return _Shape(logged.kind, (fixed, tuple(given)), tuple(axes))
+
+
+def layers(stream: Stream) -> int:
+    """Count the primitives of one kind that differ in more than a size that may vary."""
+    kinds: dict[str, set[Hashable]] = defaultdict(set)
+    for shape in filter(None, map(_shape, stream.names[: stream.key_count])):
+        if shape.family != "reorder":  # Each serves another primitive.
+            kinds[shape.family].add((shape.fixed, *(n for label, n in shape.axes if not label)))
+    return max([_FEWEST_LAYERS, *map(len, kinds.values())])
 
 
 def _bucket(value: int) -> int:

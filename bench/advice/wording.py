@@ -1,112 +1,204 @@
-"""Advice in plain lines, for the terminal and the report."""
+"""Advice in plain lines, for the terminal and the report: memory, time, what to do, and why."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from primitive_cache.bench.advice.capacity import Advice, Outcome
-from primitive_cache.bench.advice.churn import Padding
+from primitive_cache.bench.advice import settings
+from primitive_cache.bench.advice.advisor import Advice
+from primitive_cache.bench.advice.capacity import Outcome
 from primitive_cache.bench.text import mebibytes, percent, seconds
 
-_HARDLY_MATTERS = 0.02
-_CURES = (
-    "export LD_PRELOAD=libtcmalloc_minimal.so.4  # Debian: apt install libtcmalloc-minimal4",
-    "export GLIBC_TUNABLES=glibc.malloc.tcache_count=0  # or this, with nothing to install",
+_SAME_TIME = 0.005
+_ALLOCATORS = (
+    f'export GLIBC_TUNABLES="${{GLIBC_TUNABLES:+$GLIBC_TUNABLES:}}{settings.TUNABLE}"',
+    'export LD_PRELOAD="libtcmalloc_minimal.so.4${LD_PRELOAD:+:$LD_PRELOAD}"',
 )
+_REASONS = {
+    "pytorch": " PyTorch keeps a second cache beside oneDNN's, which is why there are two lines.",
+    "mxnet": " MXNet keeps so many for each operator and thread, and by default has no limit.",
+}
 
 
 class Paragraph(NamedTuple):
     text: str
-    #: Lines to paste into a shell.
+    #: Lines to paste into a shell or a program.
     commands: tuple[str, ...] = ()
 
 
 def paragraphs(a: Advice) -> Iterator[Paragraph]:
-    yield Paragraph(_cost(a))
-    note = " in MXNet (this MKL-DNN has no cache of its own)" * a.variable.startswith("MXNET")
-    yield Paragraph(
-        f"Set the capacity to {a.capacity}{note}:", (f"export {a.variable}={a.capacity}",)
-    )
-    yield Paragraph(_outcomes(a))
-    if a.logged_misses is not None:
-        size = "no limit" if a.recorded.capacity < 0 else f"capacity {a.recorded.capacity:,}"
+    if a.verdict in _INSTEAD:
+        yield Paragraph(_INSTEAD[a.verdict].format(a=a))
+        return
+    yield Paragraph(f"{_memory(a)} {_time(a)}")
+    yield _cure(a)
+    if a.grew or (a.growth_bytes is None and a.churns):
         yield Paragraph(
-            f"The run itself had {a.logged_misses:,} misses. Simulated LRU has "
-            f"{a.recorded.misses:,} with {size}, which is what the run seems to have had."
+            "If memory still grows, change the allocator with one of these lines. The second needs "
+            "tcmalloc (Debian: libtcmalloc-minimal4). `primitive-cache tune -- COMMAND` tries all "
+            "of this, and measures it.",
+            _ALLOCATORS,
         )
     if a.churns and a.operators:
         yield Paragraph(_churn(a))
-    if a.churns:
-        growth = ""
-        if a.rss_bytes:
-            early, peak = map(mebibytes, a.rss_bytes)
-            growth = f"RSS went from {early} after a tenth of the run to a peak of {peak}. "
-        yield Paragraph(
-            f"{growth}With changing shapes, cached primitives pin glibc's heap, which can hold far "
-            "more than they do. If memory still grows, change the allocator:",
-            _CURES,
+    if not _hides_hits(a):
+        yield Paragraph(_evidence(a))
+
+
+_INSTEAD = {
+    "too-short": (
+        "This run is too short to size a cache: {a.lookups:,} lookups of {a.distinct:,} "
+        "primitives. Record more requests, with the sizes that you really serve."
+    ),
+    "no-cache": (
+        "This oneDNN has no primitive cache, so there is no capacity to set: it creates a "
+        "primitive whenever the program asks. Use version 1.5 or later, or build 1.1 to 1.4 with "
+        "DNNL_ENABLE_PRIMITIVE_CACHE=ON. MXNet and TensorFlow have caches of their own: if the log "
+        "is from one, name it with --framework."
+    ),
+    "name-the-framework": (
+        "This program keeps its primitives itself, so oneDNN's capacity will not bound its memory. "
+        "Name it with --framework tensorflow, openvino or mxnet. For a program that calls oneDNN "
+        "directly, use --framework onednn."
+    ),
+}
+
+
+def _hides_hits(a: Advice) -> bool:
+    return a.framework == "openvino" and a.kernel_seconds is None
+
+
+def _memory(a: Advice) -> str:
+    if a.growth_bytes is None:
+        if a.churns:
+            return (
+                "Memory was not recorded, but new shapes keep coming, and that can grow a process "
+                "by hundreds of MiB."
+            )
+        return f"Memory should stay flat, since the same {a.distinct:,} primitives keep returning."
+    early, peak, best = a.growth_bytes
+    if not a.grew:
+        return f"Memory stayed flat, at up to {mebibytes(peak)}."
+    grew = f"Memory grew by {mebibytes(peak - early)}, to {mebibytes(peak)}"
+    if not a.churns:
+        return f"{grew}, but the shapes repeat, so the cache is unlikely to be the cause."
+    if best >= peak:
+        return f"{grew}, as new shapes kept coming."
+    return f"{grew}, and the setting below should save up to {mebibytes(peak - best)}."
+
+
+def _real_seconds(a: Advice, outcome: Outcome) -> float:
+    return a.miss_factor * outcome.creation_seconds
+
+
+def _time(a: Advice) -> str:
+    before, after = _real_seconds(a, a.recorded), _real_seconds(a, a.advised)
+    text = f"Creating primitives takes about {seconds(before)}"
+    if _hides_hits(a):
+        return f"{text}; OpenVINO logs no hits, so measure what the setting adds to that."
+    total = before + (a.kernel_seconds or 0)
+    if a.kernel_seconds:
+        text += f", {percent(before / total)} of the time in the cached operators"
+    if a.verdict != "set":
+        return f"{text}."
+    if abs(after - before) <= _SAME_TIME * total:
+        return f"{text}, and the setting leaves that about the same."
+    change = "adds" if after > before else "saves"
+    return f"{text}, and the setting {change} about {seconds(abs(after - before))}."
+
+
+def _cure(a: Advice) -> Paragraph:
+    lines = settings.export_lines(a.exports)
+    if a.verdict == "no-setting":
+        text = (
+            "No setting bounds TensorFlow's cache: it keeps 1,024 primitives for each thread, "
+            "whatever oneDNN's capacity is. "
         )
+        if not lines:
+            return Paragraph(f"{text}This run needs no change.")
+        return Paragraph(
+            f"{text}Pad the inputs to a few sizes, use fewer inter-op threads, or turn oneDNN off "
+            "and check the speed:",
+            lines,
+        )
+    if a.framework == "openvino":
+        return Paragraph(
+            "OpenVINO keeps 5,000 primitives of each kind for each stream, whatever oneDNN's "
+            "capacity is. No variable changes that, but this property does:",
+            (f'core.compile_model(model, "CPU", {{"{a.variable}": "{a.capacity}"}})',),
+        )
+    if a.advised.misses < a.recorded.misses:
+        why = "More entries would save their memory's worth in time."
+    elif a.churns and a.advised.nbytes < a.recorded.nbytes:
+        why = "The entries are small, but each can pin much of the heap, and few are used again."
+    elif a.advised.misses > a.recorded.misses:
+        why = "More entries would save too little time to be worth their memory."
+    else:
+        why = "That holds all that is used again."
+    why += _REASONS.get(a.framework, "") * (len(lines) > 1 or a.framework == "mxnet")
+    if not a.framework and a.variable.endswith("CAPACITY"):
+        why += " If this log is a framework's, name that with --framework: each needs more."
+    return Paragraph(f"Set the capacity to {a.capacity:,}. {why}", lines)
 
 
-def _cost(a: Advice) -> str:
-    spent, counts = (
-        a.recorded.creation_seconds,
-        f"{a.lookups:,} lookups of {a.distinct:,} primitives.",
-    )
-    assumed = "" if a.logged_misses is not None else f"At capacity {a.recorded.capacity:,}, "
-    creation = f"{counts} {assumed}{'c' if assumed else 'C'}reation takes {seconds(spent)}"
-    unavoidable = f"No cache could avoid {seconds(a.unavoidable_seconds)} of that."
-    if not a.kernel_seconds:
-        return f"{creation}; the stream has no kernel times. {unavoidable}"
-    share = spent / (spent + a.kernel_seconds)
-    verdict = " For speed, the cache's size hardly matters here." * (
-        max(spent, a.advised.creation_seconds) - a.unavoidable_seconds
-        < _HARDLY_MATTERS * a.kernel_seconds
-    )
-    return f"{creation}, {percent(share)} of the time in oneDNN. {unavoidable}{verdict}"
+def _limit(outcome: Outcome) -> str:
+    return "no limit" if outcome.capacity < 0 else f"capacity {outcome.capacity:,}"
 
 
-def _outcome(outcome: Outcome) -> str:
-    memory = f" and holds about {mebibytes(outcome.nbytes)}" if outcome.nbytes else ""
-    return (
-        f"misses {outcome.misses:,} times, creates for {seconds(outcome.creation_seconds)}{memory}"
-    )
-
-
-def _outcomes(a: Advice) -> str:
-    text = f"That {_outcome(a.advised)}."
-    if a.full_capacity == a.capacity:
-        text += " It is also the full capacity, within 1% of an unbounded cache's time."
+def _evidence(a: Advice) -> str:
+    text = f"The run made {a.lookups:,} lookups of {a.distinct:,} primitives"
+    if a.logged_misses is None:
+        text += f". With {_limit(a.recorded)}, LRU misses {a.recorded.misses:,} of them."
+    elif a.counts_agree:
+        text += f", and missed {a.logged_misses:,}, which fits {_limit(a.recorded)}."
     else:
         text += (
-            f" The full capacity, within 1% of an unbounded cache's time, is {a.full_capacity}: "
-            f"it {_outcome(a.full)}."
+            f", and missed {a.logged_misses:,}. One LRU cache does not explain that count, so the "
+            f"figures above assume {_limit(a.recorded)}."
         )
-    if a.adaptive_saves < 0.005:
-        return f"{text} No policy of ours is needed: LRU does as well as adaptive."
-    return (
-        f"{text} At {a.capacity}, primitive-cache's adaptive policy would save "
-        f"{percent(a.adaptive_saves)} of LRU's creation time."
-    )
-
-
-def _padding(padding: Padding) -> str:
-    names = " and ".join(name.partition(" (")[0] for name in padding.dimensions)
-    return (
-        f"{names} would leave {padding.distinct:,} primitives. Holding those would save "
-        f"{percent(padding.creation_saved)} of the creation time, for "
-        f"{percent(padding.extra_work)} more work"
-    )
+    if a.verdict != "set":
+        return text
+    text += f" At {a.capacity:,}, expect {a.advised.misses:,} misses."
+    if a.full_capacity > a.capacity:
+        text += f" For the least creation, it takes {a.full_capacity:,}, with {a.full.misses:,}."
+    if a.adaptive_saves >= _SAME_TIME:
+        text += (
+            f" At {a.capacity:,}, primitive-cache's adaptive policy would save "
+            f"{percent(a.adaptive_saves)} of LRU's creation time."
+        )
+    return text
 
 
 def _churn(a: Advice) -> str:
     shares = ", ".join(f"{kind} {percent(share)}" for kind, share in list(a.operators.items())[:3])
-    text = f"Shapes keep changing. Creation goes to: {shares}."
+    text = f"Creation goes to: {shares}."
     if a.paddings:
-        single = next(padding for padding in a.paddings if len(padding.dimensions) == 1)
+        best = a.paddings[0]
+        names = " and ".join(name.partition(" (")[0] for name in best.dimensions)
         text += (
-            f" The dimension most to blame is {single.dimensions[0]}. With four buckets per "
-            f"doubling (16, 20, 24, 28, 32, 40...), padding {_padding(a.paddings[0])}."
+            f" Padding {names} to four sizes per doubling (16, 20, 24, 28, 32, 40...) would leave "
+            f"{best.distinct:,} primitives. Holding those would save "
+            f"{percent(best.creation_saved)} of the creation time, for "
+            f"{percent(best.extra_work)} more work."
         )
     return text
+
+
+def before_and_after(a: Advice) -> list[list[str]]:
+    """Return a table, which is empty where there is nothing to predict."""
+    if a.verdict != "set" or _hides_hits(a):
+        return []
+    both = a.recorded, a.advised
+    rows = [
+        ["", "as recorded" if a.counts_agree else "by default", "as advised"],
+        ["capacity", *("no limit" if o.capacity < 0 else f"{o.capacity:,}" for o in both)],
+        ["misses", *(f"{o.misses:,}" for o in both)],
+        ["creation", *(seconds(_real_seconds(a, o)) for o in both)],
+    ]
+    if a.growth_bytes and a.grew:
+        _, peak, best = map(mebibytes, a.growth_bytes)
+        rows.append(["peak memory", peak, f"{best} at best"])
+    elif a.recorded.nbytes:
+        rows.append(["the entries alone", *(mebibytes(o.nbytes) for o in both)])
+    return rows

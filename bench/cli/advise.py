@@ -25,30 +25,32 @@ def add_arguments(add: AddArgument) -> None:
     add(
         "--price",
         type=arguments.reading(_price),
-        default=advice.DEFAULT_PRICE,
         metavar="PERCENT",
-        help="the share of kernel time that 256 entries must save (default: 1)",
+        help="the share of kernel time that 256 entries must save (default: 1, more if RSS grew)",
     )
+    arguments.add_framework(add, "the one that wrote a log; a recording says so itself")
     arguments.add_stream_options(add)
 
 
 def run(a: Namespace) -> int:
     check_report(a)
-    advices, parts = [], []
+    # A file's second cache comes after all first ones, which so keep their files' positions.
+    advices, seconds, parts = list[advice.Advice](), list[advice.Advice](), []
     for name in a.streams:
-        stream = catalog.load(name, a.limit)
-        advices.append(result := advice.advise(stream, a.price))
-        if a.report:
-            parts.append((stream, result, ()))
+        for at, stream in enumerate(catalog.load_all(name, a.limit, a.framework or "")):
+            result = advice.advise(stream, a.price)
+            if a.report:
+                parts.append((stream, result, ()))
+            if not a.json:
+                show([""] * bool(advices) + [stream.name])
+                for paragraph in wording.paragraphs(result):
+                    show(["", *wrapped(paragraph.text), *(f"    {c}" for c in paragraph.commands)])
+            for warning in result.warnings:
+                say(f"warning: {stream.name}: {warning}")
+            (seconds if at else advices).append(result)
         del stream
-        if not a.json:
-            show([""] * (len(advices) > 1) + [name])
-            for paragraph in wording.paragraphs(result):
-                show(["", *wrapped(paragraph.text), *(f"    {c}" for c in paragraph.commands)])
-        for warning in result.warnings:
-            say(f"warning: {name}: {warning}")
     if a.json:
-        print(json.dumps([result.as_dict() for result in advices], indent=2))
+        print(json.dumps([result.as_dict() for result in advices + seconds], indent=2))
     if a.report:
         write_report(a.report, parts)
     return 0

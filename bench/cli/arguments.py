@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+
+from primitive_cache.bench.frameworks import FRAMEWORKS
+from primitive_cache.errors import InputError
 
 T = TypeVar("T")
 AddArgument = Callable[..., object]
@@ -25,7 +29,7 @@ def reading(parse: Callable[[str], T]) -> Callable[[str], T]:
     return read
 
 
-def _count(value: str) -> int:
+def count(value: str) -> int:
     if not value.strip().replace("_", "").isdecimal() or int(value) < 1:
         raise ValueError("expected a whole number from 1 up")
     return int(value)
@@ -36,6 +40,23 @@ def add_json(add: AddArgument) -> None:
 
 
 def add_stream_options(add: AddArgument) -> None:
-    add("--limit", type=reading(_count), metavar="N", help="read only the first N lookups")
+    add("--limit", type=reading(count), metavar="N", help="read only the first N lookups")
     add("--report", type=Path, metavar="FILE.html", help="also write a page with plots")
     add_json(add)
+
+
+def add_framework(add: AddArgument, help: str) -> None:
+    add("--framework", type=str.lower, choices=sorted(FRAMEWORKS), help=help)
+
+
+def add_command(add: AddArgument) -> None:
+    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="run without a shell")
+
+
+def command(a: argparse.Namespace, example: str) -> list[str]:
+    words: list[str] = a.command[1:] if a.command[:1] == ["--"] else a.command
+    if not words:
+        raise InputError(f"name a command, as in: primitive-cache {example} -- python app.py")
+    if shutil.which(words[0]) is None:
+        raise InputError(f"{words[0]}: no such command, or it is not executable")
+    return words

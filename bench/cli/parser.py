@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from primitive_cache.bench import text
-from primitive_cache.bench.cli import advise, bench, info, record
+from primitive_cache.bench.cli import advise, bench, info, record, tune
 from primitive_cache.bench.cli.output import say
 from primitive_cache.envconfig import warn_of_unknown_variables
 from primitive_cache.errors import (
@@ -22,7 +22,7 @@ from primitive_cache.errors import (
 )
 
 # Each has `add_arguments` and `run`, and its docstring is its help.
-_COMMANDS = {"bench": bench, "advise": advise, "record": record, "info": info}
+_COMMANDS = {"bench": bench, "advise": advise, "record": record, "tune": tune, "info": info}
 _EXPECTED = (
     InputError,
     ConfigError,

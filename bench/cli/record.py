@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
-import argparse
 import shlex
 from argparse import Namespace
 from pathlib import Path
 
+from primitive_cache.bench.cli import arguments
 from primitive_cache.bench.cli.arguments import AddArgument
 from primitive_cache.bench.cli.output import say
+from primitive_cache.bench.frameworks import FRAMEWORKS
 from primitive_cache.bench.streams.capture import capture
-from primitive_cache.errors import InputError
 
 
 def add_arguments(add: AddArgument) -> None:
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="such as run.jsonl.gz")
-    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="run without a shell")
+    arguments.add_framework(add, "needed for openvino; any other is recognized")
+    arguments.add_command(add)
 
 
 def run(a: Namespace) -> int:
-    command = a.command[1:] if a.command[:1] == ["--"] else a.command
-    if not command:
-        raise InputError(
-            "name a command, as in: primitive-cache record -o run.jsonl.gz -- python app.py"
+    done = capture(arguments.command(a, "record -o run.jsonl.gz"), a.output, a.framework or "")
+    if done.has_crashed and "openvino" in done.loaded and a.framework != "openvino":
+        say(
+            "warning: the command loaded OpenVINO, whose inference fails while oneDNN logs "
+            "executions. Record it again with --framework openvino"
         )
-    status, lookups = capture(command, a.output)
-    if lookups:
-        path = shlex.quote(str(a.output))
-        say(f"Recorded {lookups:,} lookups. Next: primitive-cache advise {path}")
+        return done.status
+    if done.has_crashed:
+        say(f"warning: the command failed with status {done.status}")
+    if done.processes > 1:
+        say(f"warning: the lookups of {done.processes} processes are mixed in this recording")
+    known = FRAMEWORKS.get(done.framework, FRAMEWORKS["onednn"])
+    if done.lookups:
+        path, where = shlex.quote(str(a.output)), f" in {known.title}" * bool(done.framework)
+        say(f"Recorded {done.lookups:,} lookups{where}. Next: primitive-cache advise {path}")
     else:
         say(
-            "warning: no lookups: the command ran nothing on oneDNN, or redirects its output. "
-            "Any earlier recording was left as it was"
+            f"warning: no lookups. The likely cause: {known.silence}. Or else the command "
+            "redirects its output. Any earlier recording was left as it was"
         )
-    return status
+    return done.status

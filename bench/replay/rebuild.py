@@ -85,8 +85,7 @@ class _Line:
 
     def choose(self, kind: str, *args: object) -> Chooser:
         post_ops: list[PostOp] = []
-        for attribute in self.logged.attributes.split():
-            name, _, value = attribute.partition(":")
+        for name, value in self.logged.settings().items():
             if name == "attr-post-ops":
                 for algorithm, *numbers in (op.split(":") for op in value.split("+")):
                     if not algorithm.startswith("eltwise"):

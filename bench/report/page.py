@@ -11,12 +11,12 @@ import jinja2
 import numpy as np
 
 from primitive_cache.bench import text
-from primitive_cache.bench.advice import wording
-from primitive_cache.bench.advice.capacity import SAMPLE, Advice
+from primitive_cache.bench.advice import SAMPLE, Advice, wording
 from primitive_cache.bench.report import plots, ranking
 from primitive_cache.bench.results import OFF, REFERENCES, UNBOUNDED, Row
 from primitive_cache.bench.simulation import sweep
 from primitive_cache.bench.simulation.distances import reuse_distances
+from primitive_cache.bench.streams.naming import readable
 from primitive_cache.bench.streams.stream import Stream
 
 _POLICIES = "evict-one", "clear-all", "lru", "adaptive"
@@ -36,7 +36,7 @@ def _costliest(stream: Stream, capacity: int) -> list[list[str]]:
     misses = np.bincount(stream.ids, missed)
     return [
         [
-            stream.key_name(key)[:400],
+            readable(stream.key_name(key))[:400],
             f"{uses[key]:,}",
             f"{misses[key]:,.0f}",
             text.seconds(spent[key]),
@@ -71,6 +71,7 @@ def _section(
     return {
         "advice": advice,
         "paragraphs": list(wording.paragraphs(advice)),
+        "change": wording.before_and_after(advice),
         "mode": results and results[0].mode,
         "results": results and ranking.cells(results),
         "verdicts": results and ranking.verdicts(results) + ranking.unbuilt(results),

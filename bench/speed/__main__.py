@@ -6,6 +6,7 @@ from pathlib import Path
 from primitive_cache.backends.cuda.backend import gpus
 from primitive_cache.bench.cli import info
 from primitive_cache.bench.speed import footprints, overheads, policies, sizing_advice
+from primitive_cache.bench.speed.programs import PROGRAMS
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.errors import InputError, UnsupportedError
 
@@ -52,7 +53,7 @@ def _run(a: argparse.Namespace) -> None:
     elif a.suite == "policies-simulated":
         policies.simulated()
     elif a.suite == "advice":
-        sizing_advice.check(sizes, a.width)
+        sizing_advice.check(sizes, a.program or (), a.count)
     elif a.suite == "gpu":
         gpus()
         from primitive_cache.bench.speed import gpu
@@ -112,8 +113,12 @@ def main() -> None:
     )
     parser.add_argument("--model", choices=_MODELS, action="append", help="repeatable")
     parser.add_argument("--variant", choices=_VARIANTS, action="append", help="repeatable")
-    parser.add_argument("--count", type=int, help="requests in race, sizes in torch-memory")
-    parser.add_argument("--width", type=int, default=128, help="channels in advice")
+    parser.add_argument(
+        "--count", type=int, help="requests in race and advice, sizes in torch-memory"
+    )
+    parser.add_argument(
+        "--program", choices=PROGRAMS, action="append", help="in advice; repeatable"
+    )
     try:
         _run(parser.parse_args())
     except (InputError, UnsupportedError, OSError, ImportError) as error:

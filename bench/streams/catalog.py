@@ -28,7 +28,18 @@ def load(source: str | os.PathLike[str], limit: int | None = None) -> Stream:
         return synthetic.make(name).head(limit)
     if name in REAL:
         with resources.as_file(resources.files(__package__) / "data" / f"{name}.jsonl.xz") as path:
-            return readers.read(path, limit, name)
+            return readers.read_all(path, limit, name, "pytorch")[0]
+    return readers.read(_existing(name), limit)
+
+
+def load_all(name: str, limit: int | None, framework: str) -> list[Stream]:
+    """Return a stream for each cache that the source holds."""
+    if name in DESCRIPTIONS:
+        return [load(name, limit)]
+    return readers.read_all(_existing(name), limit, framework=framework)
+
+
+def _existing(name: str) -> str:
     if name != "-" and not os.path.lexists(Path(name)):
         raise InputError(f"{name}: no such file, and no bundled stream ({', '.join(DESCRIPTIONS)})")
-    return readers.read(name, limit)
+    return name

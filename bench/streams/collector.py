@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primitive_cache.backends.onednn import footprint
+from primitive_cache.bench.frameworks import UNNAMED, front_of
+from primitive_cache.bench.streams.log_line import MARKERS
 from primitive_cache.bench.streams.stream import Floats, Ints, Stream, families_of
 from primitive_cache.errors import InputError
 
@@ -20,20 +22,30 @@ _MOST_NAMES, _MOST_NAME_CHARACTERS = 200_000, 48 << 20
 _USUAL_COSTS = {"convolution": 2e-4, "deconvolution": 2e-4, "inner_product": 3e-4, "matmul": 3e-4}
 _USUAL_COST = 1e-4
 _CHUNK = 1 << 18
+_FEW = 100  # So many `exec` lines without a `create` line prove nothing: logging may begin late.
 
 
 class Collector:
     """Gathers a stream in compact columns. A negative cost or size stands for an unknown one."""
 
-    def __init__(self, name: str, limit: int | None, warnings: list[str]) -> None:
+    def __init__(
+        self, name: str, limit: int | None, warnings: list[str], framework: str = ""
+    ) -> None:
         self.name = name
         self.warnings = warnings
+        self.framework = framework
         self.source = ""
+        self.processes = 0
+        #: Whether oneDNN was built without a cache, and whether it runs on a framework's threads.
+        self.uncached = self.is_on_pool = False
+        #: Whether `runs` has an item for each execution, and not only sums.
+        self.has_order = True
         self.numbers: dict[str, int] = {}
         self.lookups, self.costs, self.nbytes = array("q"), array("d"), array("q")
         self.runs, self.run_seconds = array("q"), array("d")
-        self.rss: list[tuple[int, int]] = []
-        self._limit = limit
+        #: The lookups and runs so far, and the resident bytes.
+        self.rss: list[tuple[int, int, int]] = []
+        self.limit = limit
         self._characters = 0
 
     def number(self, name: str) -> int:
@@ -50,7 +62,7 @@ class Collector:
         if max(len(self.lookups), len(self.runs)) > MOST_LOOKUPS:
             raise InputError(f"has more than {MOST_LOOKUPS:,} lookups: read a part with --limit")
         # A log's first `create` line may come after `exec` lines, if logging began late.
-        return self._limit is not None and count >= self._limit + (0 if self.lookups else 10_000)
+        return self.limit is not None and count >= self.limit + (0 if self.lookups else 10_000)
 
     def finish(self, per_lookup: bool = False) -> Stream:
         """Build the stream. Unless `per_lookup`, only misses have a cost; a key gets their mean."""
@@ -61,8 +73,15 @@ class Collector:
                 "run the program with ONEDNN_VERBOSE=profile_create,profile_exec and save its "
                 "output. A CSV needs a header with a `key` column"
             )
+        is_behind = self._is_behind_a_cache()
+        if self.processes > 1:
+            self.warnings.append(
+                f"the lookups of {self.processes} processes are mixed, though each has a cache of "
+                "its own. That overstates the reuse: record one process, if you can"
+            )
         ids, runs, count = self._renumber()
         ids = runs if only_runs else ids
+        lookups = runs if is_behind else ids
         names = list(self.numbers)
         kernels: Any = (
             np.bincount(runs, np.frombuffer(self.run_seconds), count) if len(runs) else None
@@ -87,30 +106,45 @@ class Collector:
                 usual = _USUAL_COSTS.get(kind, _USUAL_COST)
                 part[unknown] = usual if unknown.all() else np.median(part[~unknown])
                 costs[members] = part
-        costs = _spread(costs, ids, given if per_lookup else None)
+        costs = _spread(costs, lookups, given if per_lookup else None)
         del given, self.costs, part
 
         sizes = _means(ids, given_bytes, count)
         for (kind, implementation, _), members in families.items():
-            if kind or self.source.endswith("dnn"):
+            if kind or self.source in MARKERS:
                 estimate = footprint.of_primitive(kind, implementation)
                 sizes[members] = np.where(sizes[members] < 0, estimate, sizes[members])
         sizes = sizes.clip(0, out=sizes).astype(np.int64)
-        nbytes = _spread(sizes, ids, given_bytes if per_lookup else None)
-        missed = None if per_lookup or only_runs else known
+        nbytes = _spread(sizes, lookups, given_bytes if per_lookup else None)
         stream = Stream(
             self.name,
-            ids,
+            lookups,
             costs,
             nbytes,
             names,
             kernels,
-            missed,
-            self.rss,
+            None if per_lookup or only_runs or is_behind else known,
+            [(sample[only_runs or is_behind], sample[2]) for sample in self.rss],
             self.source,
             self.warnings,
+            self.framework,
+            self.uncached or self.source == "mkldnn",
+            len(ids) if is_behind else None,
         )
-        return stream.head(self._limit)
+        return stream.head(self.limit)
+
+    def _is_behind_a_cache(self) -> bool:
+        """Whether the `exec` lines are the lookups, since only a framework's misses are created."""
+        if self.source not in MARKERS:
+            self.framework = ""
+            return False
+        has_both = bool(self.has_order and self.runs and self.lookups)
+        is_repeated = has_both and len(self.runs) > 2 * len(self.lookups) + _FEW
+        if not self.framework and (is_repeated or self.is_on_pool):
+            self.framework = UNNAMED
+        if front_of(self.framework) and self.runs and not self.has_order:
+            self.warnings.append("this recording lacks the framework's own hits: record again")
+        return has_both and bool(front_of(self.framework))
 
     def _renumber(self) -> tuple[Ints, Ints, int]:
         """Give the keys that have only a hash the next free numbers, in order of appearance."""

@@ -8,10 +8,14 @@ from typing import NamedTuple
 from primitive_cache.ir.tensors import Dims
 from primitive_cache.ir.windows import Window
 
+#: What stands before `_verbose`, from the newest versions to the oldest.
+MARKERS = "onednn", "dnnl", "mkldnn"
 # src:f32:a:blocked:acdb::f0, or before 3.6 src_f32:a:blocked:acdb:f0
 _MEMORY = re.compile(r"(\w+?)[_:]([a-z]+\d*(?:_e\dm\d)?):(\w*):(\w+):(\w*)(\S*)")
 _FIELD = re.compile(r"([a-z]+?)(-?\d{1,12})")
 _SHAPE = re.compile(r"\d{1,12}(x\d{1,12})*")
+_QUOTED = re.compile("'([^']*)'")
+_OLD_ATTRIBUTES = {"scratchpad_mode": "attr-scratchpad", "post_ops": "attr-post-ops"}
 
 
 class Memory(NamedTuple):
@@ -51,6 +55,12 @@ class LogLine(NamedTuple):
             name: value
             for name, _, value in (text.partition(":") for text in self.auxiliary.split())
         }
+
+    def settings(self) -> dict[str, str]:
+        """Return the attributes under today's names. 1.x writes `post_ops:'a;b;';` for `a+b`."""
+        text = _QUOTED.sub(lambda found: found[1].strip(";").replace(";", "+"), self.attributes)
+        pairs = (item.partition(":") for item in text.replace(";", " ").split())
+        return {_OLD_ATTRIBUTES.get(name, name): value for name, _, value in pairs}
 
     def shapes(self) -> list[Dims]:
         """Return the shapes in a description such as `3x4:4x5`, or none for one with names."""

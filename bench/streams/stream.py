@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from primitive_cache.bench.streams.log_line import LogLine
+from primitive_cache.bench.streams.log_line import MARKERS, LogLine
 from primitive_cache.recordings import keys
 
 Floats = NDArray[np.float64]
@@ -35,9 +35,19 @@ class Stream:
     #: The log's marker (onednn, dnnl or mkldnn), "primitive-cache", or "" if unknown.
     source: str = ""
     warnings: list[str] = field(default_factory=list)
+    #: A key of `frameworks.FRAMEWORKS`, or `UNNAMED`, or "" if unknown.
+    framework: str = ""
+    #: Whether this oneDNN has no cache.
+    uncached: bool = False
+    #: How often the framework missed, if the lookups are those of its own cache.
+    creations: int | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def is_onednn(self) -> bool:
+        return self.source in MARKERS
 
     @property
     def key_count(self) -> int:
@@ -70,6 +80,7 @@ class Stream:
             names=self.names[:count],
             kernels=kernels,
             missed=None if self.missed is None else self.missed[:limit],
+            creations=None,
             rss=[sample for sample in self.rss if sample[0] <= limit],
         )
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, Json, TypeAdapter, ValidationError
 from primitive_cache.errors import InputError
 from primitive_cache.recordings.textfile import Block, lines
 
-FORMAT, VERSION = "primitive-cache-recording", 1
+FORMAT, VERSION = "primitive-cache-recording", 2
 #: The `source` of a recording that our own caches made.
 SOURCE = "primitive-cache"
 
@@ -35,6 +35,16 @@ class Batch(BaseModel, strict=True):
     end: bool = False
     #: Why the writer could not go on, if there was room left to say so.
     failure: str | None = None
+
+    # From version 2 on, which only the command `record` writes:
+    #: Whether this batch is of one of our caches, in a recording that also holds oneDNN's log.
+    own: bool = False
+    #: The keys that oneDNN executed, in order.
+    runs: list[Count] = []
+    framework: str | None = None
+    uncached: bool = False
+    processes: Count = 0
+    crash: Count = 0
 
 
 def is_header(line: str) -> bool:
@@ -63,7 +73,7 @@ def read(blocks: Iterator[Block], warnings: list[str]) -> Iterator[tuple[Batch, 
             problem = error.errors()[0]
             raise InputError(f"line {number} is damaged: {problem['msg']}") from None
         names.update(batch.keys)
-        if not names.keys() >= {*batch.lookups, *(key for key, _ in batch.kernels)}:
+        if not names.keys() >= {*batch.lookups, *batch.runs, *(key for key, _ in batch.kernels)}:
             raise InputError(f"line {number} uses a key that no line defines")
         if any(position >= len(batch.lookups) for position, _, _ in batch.misses):
             raise InputError(f"line {number} has a miss beyond its lookups")

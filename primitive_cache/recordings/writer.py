@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from primitive_cache.recordings.jsonl import FORMAT, VERSION
+from primitive_cache.recordings.jsonl import FORMAT
 
 # Together these keep a line far below the readers' limit of 1 MiB.
 _MOST_EVENTS, _MOST_NAME_BYTES, _LONGEST_NAME = 4096, 1 << 18, 1 << 14
@@ -37,7 +37,9 @@ class Writer:
     Opening may raise `OSError`. After that, a failed write ends the recording, and sets `failure`.
     """
 
-    def __init__(self, path: Path, source: str = "", name_of: Callable[[Any], str] = str) -> None:
+    def __init__(
+        self, path: Path, source: str = "", name_of: Callable[[Any], str] = str, version: int = 1
+    ) -> None:
         self.path = path
         self.failure: OSError | None = None
         #: Whether the file still holds what it held before.
@@ -45,7 +47,10 @@ class Writer:
         self._name_of = name_of
         self._compress = _COMPRESSORS.get(path.suffix, bytes)
         self._numbers: dict[Hashable, int] = {}
-        self._source = source
+        self._version = version
+        self._notes: dict[str, Any] = {"source": source} if source else {}
+        #: Fields that every batch gets. Flush before changing them.
+        self.marks: dict[str, Any] = {}
         self._length = 0
         self._begin()
         self._file: int | None = open_alone(path)
@@ -54,8 +59,9 @@ class Writer:
         if self.failure:
             raise OSError(self.failure.errno, self.failure.strerror, str(path))
 
-    def source(self, name: str) -> None:
-        self._source = name
+    def note(self, **fields: Any) -> None:
+        """Give these fields to the next batch that is written."""
+        self._notes |= fields
 
     def lookup(
         self, key: Hashable, miss_seconds: float | None = None, nbytes: int | None = None
@@ -67,13 +73,15 @@ class Writer:
             self._batch.setdefault("misses", []).append(miss)
         lookups.append(number)
 
-    def kernel(self, key: Hashable, seconds: float) -> None:
+    def kernel(self, key: Hashable, seconds: float, keeps_order: bool = False) -> None:
         number = self._number(key)
+        if keeps_order:
+            self._batch.setdefault("runs", []).append(number)
         self._kernels[number] = self._kernels.get(number, 0.0) + seconds
 
     def flush(self, rss: int | None = None) -> None:
         if self.is_untouched:
-            if "lookups" not in self._batch:
+            if not self._batch.keys() & {"lookups", "runs"}:
                 self._numbers.clear()  # The batch that would have defined them is not written.
                 return self._begin()
             self._empty()
@@ -81,10 +89,9 @@ class Writer:
             self._batch["kernels"] = [(n, min(round(t, 9), 1e9)) for n, t in self._kernels.items()]
         if rss is not None:
             self._batch["rss"] = rss
-        if self._source:
-            self._batch["source"], self._source = self._source, ""
-        if self._batch:
-            self._write(self._batch)
+        if self._batch or self._notes:
+            self._write(self._batch | self._notes | self.marks)
+            self._notes = {}
         return self._begin()
 
     def start_over(self) -> None:
@@ -129,7 +136,7 @@ class Writer:
     def _empty(self) -> None:
         self.is_untouched = False
         self._cut(0)
-        self._write({"format": FORMAT, "version": VERSION})
+        self._write({"format": FORMAT, "version": self._version})
 
     def _cut(self, length: int) -> None:
         with suppress(OSError):  # A pipe or a device cannot be cut.

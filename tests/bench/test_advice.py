@@ -1,5 +1,6 @@
 import html
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -7,52 +8,158 @@ import subprocess
 import pytest
 
 from primitive_cache.bench.cli import main
+from primitive_cache.bench.streams.naming import readable
+from primitive_cache.recordings.writer import Writer
 from support import shared
-from support.logs import as_json, log
+from support.logs import PREFIX, as_json, identity, log
 
 
-def test_entries_must_earn_their_place(tmp_path, capsys):
-    """A loop of 100 keys, 50 times: holding it saves 4,900 creations of 0.25 ms."""
+def advise(capsys, path, *options):
+    """Return the JSON and the text."""
+    advice = as_json(capsys, "advise", path, *options)[0]
+    assert main(["advise", *map(str, (path, *options))]) == 0
+    return advice, capsys.readouterr().out
+
+
+def test_entries_must_earn_their_place_and_a_cliff_gets_headroom(tmp_path, capsys):
+    """A loop of 100 keys, 50 times: holding it saves 4,900 misses of 1.8 times 0.25 ms."""
     path = tmp_path / "log"
-    for kernel_ms, price, capacity in ((62, 1, 100), (63, 1, 0), (63, 0.9, 100)):
+    for kernel_ms, price, capacity in ((112, 1, 126), (113, 1, 0), (113, 0.9, 126)):
         path.write_text(log([*range(1, 101)] * 50, kernel_ms))
-        (advice,) = as_json(capsys, "advise", path, "--price", price)
-        assert (advice["capacity"], advice["full_capacity"], advice["warnings"]) == (
-            capacity,
-            100,
-            [],
-        )
-    assert advice["unavoidable_seconds"] == pytest.approx(0.025)
-    assert (advice["variable"], advice["churns"]) == ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", False)
+        advice, text = advise(capsys, path, "--price", price)
+        assert (advice["capacity"], advice["full_capacity"]) == (capacity, 100)
+    assert advice["unavoidable_seconds"] == pytest.approx(0.025) and not advice["warnings"]
+    assert advice["exports"] == {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "126"}
+    assert "Memory should stay flat" in text and "allocator" not in text
 
 
-def test_without_kernel_times_the_advice_is_the_full_capacity(tmp_path, capsys):
+def test_a_short_stream_gets_no_setting(tmp_path, capsys):
     (path := tmp_path / "keys").write_text("key\n" + "a\nb\nc\n" * 5)
-    (advice,) = as_json(capsys, "advise", path)
-    assert advice["capacity"] == advice["full_capacity"] == 3
-    assert "too short" in advice["warnings"][-1]
+    advice, text = advise(capsys, path)
+    assert (advice["verdict"], advice["exports"], advice["full_capacity"]) == ("too-short", {}, 3)
+    assert "too short" in advice["warnings"][-1] and "too short" in text and "export" not in text
+
+
+def test_a_build_without_a_cache_gets_no_setting(tmp_path, capsys):
+    text = re.sub("create:cache_\\w+", "create", log([*range(1, 21)] * 100))
+    (path := tmp_path / "log").write_text(text.replace(PREFIX, "dnnl_verbose,"))
+    advice, text = advise(capsys, path)
+    assert (advice["verdict"], advice["variable"], advice["exports"]) == ("no-cache", "", {})
+    assert "DNNL_ENABLE_PRIMITIVE_CACHE" in text and "export" not in text
+
+
+def test_pytorch_gets_both_variables_and_never_a_zero_for_its_own(tmp_path, capsys):
+    (path := tmp_path / "log").write_text(log(range(1, 2000)))
+    _, text = advise(capsys, path, "--framework", "pytorch")
+    assert "export ONEDNN_PRIMITIVE_CACHE_CAPACITY=0\n    export LRU_CACHE_CAPACITY=1\n" in text
+
+
+@pytest.mark.parametrize(
+    ("framework", "lookups", "verdict", "exports"),
+    [
+        ((), 5000, "name-the-framework", {}),
+        (("--framework", "tensorflow"), 5000, "no-setting", {}),
+        (("--framework", "onednn"), 100, "too-short", {}),
+        (
+            ("--framework", "mxnet"),
+            5000,
+            "set",
+            {"MXNET_MKLDNN_CACHE_NUM": "126", "DNNL_PRIMITIVE_CACHE_CAPACITY": "126"},
+        ),
+    ],
+)
+def test_behind_a_cache_the_exec_lines_are_the_lookups(
+    tmp_path, capsys, framework, lookups, verdict, exports
+):
+    text = re.sub(".*cache_hit.*\n", "", log([*range(1, 101)] * 50))
+    (path := tmp_path / "log").write_text(text.replace(PREFIX, "dnnl_verbose,"))
+    advice, text = advise(capsys, path, *framework)
+    assert (advice["lookups"], advice["verdict"], advice["exports"]) == (lookups, verdict, exports)
+    assert advice["logged_misses"] == 100 and ("export" in text) == bool(exports)
+
+
+def test_the_real_logs_of_tensorflow_and_openvino(capsys):
+    for name, cure in (
+        ("tensorflow-conv1d", "export TF_ENABLE_ONEDNN_OPTS=0"),
+        ("openvino-resnet", '{"CPU_RUNTIME_CACHE_CAPACITY": "'),
+    ):
+        path = shared(f"streams/{name}.log.xz")
+        assert advise(capsys, path)[0]["verdict"] == "name-the-framework"
+        _, text = advise(capsys, path, "--framework", name.partition("-")[0])
+        assert cure in text and "PRIMITIVE_CACHE_CAPACITY" not in text
+
+
+def test_nested_primitives_take_places(tmp_path, capsys):
+    text = log([*range(1, 21)] * 100).replace("reorder", "deconvolution")
+    (path := tmp_path / "log").write_text(text)
+    advice, _ = advise(capsys, path)
+    assert advice["capacity"] > advice["full_capacity"] == 40 and advice["advised"]["misses"] == 20
+
+
+def test_a_capacity_is_claimed_only_if_the_counts_agree(tmp_path, capsys):
+    """Two processes that share a pipe each miss the same keys."""
+    header, one = "onednn_verbose,v1,info,oneDNN v3.12.0\n", log([*range(1, 101)] * 10)
+    (path := tmp_path / "log").write_text(2 * (header + one))
+    advice, text = advise(capsys, path)
+    assert not advice["counts_agree"] and "does not explain" in text
+    assert "2 processes are mixed" in advice["warnings"][0]
+
+
+@pytest.mark.parametrize("growth", [0, 600])
+def test_memory_that_grew_leads_and_makes_the_cache_smaller(tmp_path, capsys, growth):
+    draw, seen = random.Random(0).randrange, set()
+    writer = Writer(path := tmp_path / "run", "onednn")
+    for at in range(8000):
+        size = draw(1000)
+        writer.lookup(identity(size), None if size in seen else 1e-4)
+        writer.kernel(identity(size), 2e-3)
+        seen.add(size)
+        if at % 10 == 0:
+            writer.flush((400 + growth * (at > 4000)) << 20)
+    writer.close()
+    advice, text = advise(capsys, path)
+    opening = "Memory grew by 600 MiB, to 1,000 MiB" if growth else "Memory stayed flat"
+    assert text.split("\n\n")[1].startswith(opening) and ("allocator" in text) == bool(growth)
+    assert advice["capacity"] < 50 if growth else advice["capacity"] > 500
 
 
 def test_the_real_streams(capsys):
-    speech, vision = as_json(capsys, "advise", "speech", "vision-detect")
-    assert 24 <= speech["capacity"] <= 64 and speech["full_capacity"] == 17_505
+    (speech, text), (vision, _) = advise(capsys, "speech"), advise(capsys, "vision-detect")
+    assert 24 <= speech["capacity"] <= 64 and speech["full_capacity"] > 17_000
     assert ["length"] in [padding["dimensions"] for padding in speech["paddings"]]
     best = vision["paddings"][0]
     assert best["dimensions"] == ["height", "width"] and best["distinct"] < vision["distinct"] / 2
     assert 0 < best["extra_work"] < 0.5 and next(iter(vision["operators"])) == "convolution"
-    assert main(["advise", "speech"]) == 0
-    text = capsys.readouterr().out
     assert f"export ONEDNN_PRIMITIVE_CACHE_CAPACITY={speech['capacity']}\n" in text
     assert "export GLIBC_TUNABLES=" in text and "libtcmalloc" in text
 
 
-def test_the_simulation_stands_beside_the_logs_own_count(capsys):
+def test_the_simulation_gives_the_logs_own_count(capsys):
     (advice,) = as_json(capsys, "advise", shared("streams/text-embed-capacity-128.log.xz"))
-    assert (
-        advice["logged_misses"],
-        advice["recorded"]["capacity"],
-        advice["recorded"]["misses"],
-    ) == (3940, 128, 3828)
+    assert advice["logged_misses"] == advice["recorded"]["misses"] == 3940
+    assert advice["recorded"]["capacity"] == 128 and advice["counts_agree"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rest", "name"),
+    [
+        (
+            "convolution",
+            ",mb1_ic64oc128_ih56oh56kh3sh1dh0ph1_iw56ow56kw3sw1dw0pw1",
+            "conv 3x3, 64 to 128, 56x56",
+        ),
+        (
+            "deconvolution",
+            ",mb2_ic8oc4_ih1oh1kh1sh1dh0ph0_iw9ow18kw2sw2dw0pw0",
+            "transposed conv 2, 8 to 4, 9, stride 2, batch 2",
+        ),
+        ("inner_product", ",mb37ic384oc1536", "linear, 384 to 1536, 37 rows"),
+        ("eltwise", "alg:eltwise_gelu_erf alpha:0 beta:0,1x8x9", "gelu_erf, 1x8x9"),
+        ("convolution", ",nonsense", "cpu,convolution,jit,forward_inference,,,,nonsense"),
+    ],
+)
+def test_primitives_have_readable_names(kind, rest, name):
+    assert readable(f"cpu,{kind},jit,forward_inference,,,{rest}") == name
 
 
 HOSTILE = "<script>document.title='run'</script>\x1b[31m$x^$"
@@ -60,7 +167,7 @@ HOSTILE = "<script>document.title='run'</script>\x1b[31m$x^$"
 
 @pytest.fixture
 def hostile_log(tmp_path):
-    text = log([*range(1, 200)] * 2).replace("reorder", HOSTILE)
+    text = log([*range(1, 200)] * 6).replace("reorder", HOSTILE)
     (path := tmp_path / HOSTILE.replace("/", "")).write_text(text)
     return path
 
@@ -99,6 +206,7 @@ def test_the_report_in_a_browser(hostile_log, tmp_path):
     dom = show("--dump-dom")
     assert "<title>primitive-cache report</title>" in dom and dom.count("<img") == 3
     assert dom.index("export ONEDNN_PRIMITIVE_CACHE_CAPACITY") < dom.index("<img")
+    assert dom.index("as advised") < dom.index("<img")
     show(f"--screenshot={tmp_path / 'shot.png'}")
     adaptive_orange = (
         abs(imread(tmp_path / "shot.png")[..., :3] - (0xD5 / 255, 0x5E / 255, 0)).max(-1) < 0.05

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -12,12 +13,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import primitive_cache as pc
 from primitive_cache.bench.cli import main
 from primitive_cache.bench.streams import readers
 from primitive_cache.bench.streams.splitter import Splitter
 from primitive_cache.envconfig import child_environment
 from support import ROOT
-from support.logs import COMMAND, command, log
+from support.logs import COMMAND, as_json, command, log
 
 
 @given(
@@ -50,7 +52,8 @@ def test_output_arguments_and_status_pass_through(tmp_path):
         b"typed\n"
     )
     stream = readers.read(path)
-    assert (stream.ids.tolist(), stream.source, stream.warnings) == ([0, 1, 0], "onednn", [])
+    assert (stream.ids.tolist(), stream.source) == ([0, 1, 0], "onednn")
+    assert len(stream.warnings) == 1 and "failed with status 3" in stream.warnings[0]
     assert max(nbytes for _, nbytes in stream.rss) > 1 << 20
 
 
@@ -218,33 +221,78 @@ def test_the_command_is_awaited_when_its_output_cannot_be_passed_on(tmp_path):
     assert (tmp_path / "ended").exists()
 
 
+def loading(tmp_path, library, code):
+    """Return a program that has a file of this name in its memory map."""
+    (tmp_path / library).write_text("x")
+    load = f"file = open({str(tmp_path / library)!r}); m = mmap.mmap(file.fileno(), 0, prot=1)"
+    return sys.executable, "-c", f"import mmap, os, sys, time; {load}\ntime.sleep(0.5)\n{code}"
+
+
+def test_the_framework_is_noted_and_its_hits_are_kept(tmp_path):
+    text = re.sub(".*cache_hit.*\n", "", log([8, 9, 8, 8]))
+    program = loading(tmp_path, "libtensorflow_framework.so.2", f"print({text!r})")
+    assert record(path := tmp_path / "run", *program) == 0
+    stream = readers.read(path)
+    assert (stream.framework, stream.ids.tolist()) == ("tensorflow", [0, 1, 0, 0])
+
+
+def test_silence_gets_its_likely_cause(tmp_path, capfd):
+    assert record(tmp_path / "run", *loading(tmp_path, "libtensorflow_framework.so.2", "")) == 0
+    assert "TF_ENABLE_ONEDNN_OPTS=1" in capfd.readouterr().err
+
+
+def test_openvino_needs_its_name_and_is_never_run_again_unasked(tmp_path, capfd):
+    code = f"""
+print("started")
+if os.environ["ONEDNN_VERBOSE"] != "profile_create":
+    sys.exit(1)
+print({log([8])!r})"""
+    program, path = loading(tmp_path, "libopenvino.so.2651", code), tmp_path / "run"
+    assert record(path, *program) == 1
+    shown = capfd.readouterr()
+    assert shown.out == "started\n" and "--framework openvino" in shown.err
+    assert main(["record", "-o", str(path), "--framework", "openvino", "--", *program]) == 0
+    assert readers.read(path).framework == "openvino"
+
+
+def test_workers_that_share_the_pipe_get_a_warning(tmp_path, capfd):
+    (source := tmp_path / "log").write_text("onednn_verbose,v1,info,oneDNN v3.12.0\n" + log([8]))
+    assert record(path := tmp_path / "run", "cat", source, source, source) == 0
+    assert "3 processes" in capfd.readouterr().err
+    assert "3 processes" in readers.read(path).warnings[0]
+
+
+def test_a_frameworks_lookups_stand_beside_ours(tmp_path, capfd):
+    code = f"print({log([8, 9, 8])!r}, flush=True); pc.relu(np.ones(3, 'f4'))"
+    assert record(path := tmp_path / "run", *ours(code)) == 0
+    own, theirs = readers.read_all(path)
+    assert (own.source, len(own), theirs.ids.tolist()) == ("primitive-cache", 1, [0, 1, 0])
+    assert pc.warm(path) == 1
+    capfd.readouterr()
+    advices = as_json(capfd, "advise", path, "loop")
+    assert [advice["lookups"] for advice in advices][::2] == [1, 3]
+
+
 def test_the_advice_holds_on_pytorch(tmp_path):
     pytest.importorskip("torch")
-    program = (
-        sys.executable,
-        "-c",
-        """if True:
+    code = """if True:
         import random, torch
-        model = torch.nn.Sequential(torch.nn.Conv1d(16, 32, 5), torch.nn.GELU(), torch.nn.Conv1d(32, 32, 3))
+        from torch import nn
+        model = nn.Sequential(nn.Conv1d(16, 32, 5), nn.GELU(), nn.ConvTranspose1d(32, 32, 4, 2))
         rng = random.Random(0)
         with torch.inference_mode():
             for _ in range(600):
                 model(torch.ones(2, 16, 200 + int(rng.expovariate(1 / 25))))
-    """,
-    )
+    """
 
     def advise(**variables):
-        assert (
-            command(
-                "record", "-o", tmp_path / "run", "--", *program, env=child_environment(**variables)
-            ).returncode
-            == 0
-        )
-        return json.loads(command("advise", tmp_path / "run", "--json", "--price", "1000").stdout)[
-            0
-        ]
+        words = "record", "-o", tmp_path / "run", "--", sys.executable, "-c", code
+        assert command(*words, env=child_environment(**variables)).returncode == 0
+        advised = command("advise", tmp_path / "run", "--json", "--price", "1000")
+        return json.loads(advised.stdout)[0]
 
     first = advise()
+    assert first["framework"] == "pytorch" and len(first["exports"]) == 2
     assert first["advised"]["misses"] > 1.1 * first["distinct"]  # The capacity binds.
-    second = advise(**{first["variable"]: str(first["capacity"])})
+    second = advise(**first["exports"])
     assert second["logged_misses"] == pytest.approx(first["advised"]["misses"], rel=0.05)

@@ -51,7 +51,8 @@ LOGGED = {
     "colours": lambda text: each_line(text, "\x1b[32m{}\x1b[0m\n"),
     "progress bar": lambda text: each_line(text, "\r 50%|##| 1/2{}\nkey,loss\n"),
     "cut at the size": lambda text: text + f"{PREFIX}create:cache_miss,{identity(64)}",
-    "cut mid-way": lambda text: text.replace("\n", f"\n{PREFIX}exec,cpu,reord", 3),
+    "decimal commas": lambda text: text.replace(".", ","),
+    "decimal commas and timestamps": lambda text: text.replace("v1,", "1693.41,").replace(".", ","),
     "other records": lambda text: (
         f"{PREFIX}create:dispatch,{identity(1)},1\nonednn_verbose,v1,graph,exec,{identity(2)},1\n{text}"
     ),
@@ -70,6 +71,38 @@ def test_logs_as_users_save_them(read, form):
     )
     assert s.costs.tolist() == [0.00025] * 5 and s.kernels.tolist() == [0.005, 0.005, 0.0025]
     assert (s.names, s.warnings) == ([identity(size) for size in (8, 16, 32)], [])
+
+
+def test_lines_that_were_cut_are_counted(read):
+    s = read(LOG.replace("\n", f"\n{PREFIX}exec,cpu,reord", 3))
+    assert s.ids.tolist() == [0, 1, 0, 2, 1] and s.warnings[0].startswith("3 of oneDNN's lines")
+
+
+@pytest.mark.parametrize("width", [40, 80, 95, 96, 120, 132, 140, 143, 144, 145])
+def test_lines_that_a_terminal_wrapped_are_joined(read, width):
+    """The log spans blocks. At 95 and 96 the break falls by a space, which the terminal drops."""
+    text = log([8, 16, 8, 32, 1024] * 200)
+    rows = (x[at : at + width] for x in text.splitlines() for at in range(0, len(x), width))
+    wrapped, whole = read("".join(row.rstrip() + "\n" for row in rows)), read(text)
+    assert (wrapped.names, wrapped.warnings) == (whole.names, [])
+    assert wrapped.ids.tolist() == whole.ids.tolist()
+    assert wrapped.costs.tolist() == whole.costs.tolist()
+    assert wrapped.kernels.tolist() == whole.kernels.tolist()
+
+
+def test_a_decimal_comma_in_an_option(read):
+    key = "cpu,eltwise,jit:avx2,forward_inference,data_f32::blocked:ab:f0,,alg:eltwise_relu alpha:0.1 beta:0,2x8"
+    s = read(f"dnnl_verbose,create:cache_miss,{key},1.5\n".replace(".", ","))
+    assert (s.names, s.costs.tolist()) == ([key], [0.0015])
+
+
+def test_a_recording_of_version_2_holds_two_caches():
+    ours, theirs = readers.read_all(ROOT / "tests/releases/recording-version-2.jsonl")
+    assert (ours.source, ours.missed.tolist()) == ("primitive-cache", [True, False])
+    assert (theirs.framework, theirs.ids.tolist(), theirs.creations) == ("mxnet", [0, 0, 1, 0], 2)
+    assert theirs.kernels.tolist() == [0.75, 0.5] and theirs.rss == [(4, 1000)]
+    assert theirs.uncached and "status 139" in theirs.warnings[0]
+    assert "2 processes" in theirs.warnings[1]
 
 
 TYPED = {

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 import primitive_cache as pc
-from primitive_cache.bench.replay import live
+from primitive_cache.bench.replay import live, rebuild
 from primitive_cache.bench.replay.devices import Cpu
 from primitive_cache.bench.report import ranking
 from primitive_cache.bench.results import Setup
 from primitive_cache.bench.streams import catalog, readers
+from primitive_cache.bench.streams.log_line import LogLine
 from primitive_cache.bench.streams.readers import verbose
 from primitive_cache.bench.streams.stream import family
 from support import python
@@ -40,7 +41,7 @@ def test_onednn_itself_logs_the_same_problems_again():
     )
     assert done.stdout.count("wanted ") > 20
     for part in done.stdout.split("wanted ")[1:]:
-        wanted, made = part.partition("\n")[0].split(","), verbose.events(part)[-1][2].split(",")
+        wanted, made = part.partition("\n")[0].split(","), verbose.events(part)[0][-1][2].split(",")
         assert (made[1], made[3], made[7]) == (wanted[1], wanted[3], wanted[7])
 
 
@@ -104,3 +105,21 @@ def test_keys_whose_data_does_not_fit_are_counted_and_passed_over(tmp_path):
     """
     )
     assert "2 of 3 lookups could not be rebuilt" in done.stderr and "MiB" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("scratchpad_mode:user;", "attr-scratchpad:user "),
+        (
+            "post_ops:'eltwise_relu:0.5;eltwise_tanh;';",
+            "attr-post-ops:eltwise_relu:0.5+eltwise_tanh",
+        ),
+    ],
+)
+def test_attributes_as_1x_spells_them(old, new):
+    memory = " ".join(f"{role}_f32::blocked:ab:f0" for role in ("src", "wei", "dst"))
+    line = "cpu,inner_product,gemm:jit,forward_inference," + memory + ",{},,mb2ic8oc8"
+    lines = [LogLine.parse(line.format(attributes)) for attributes in (old, new)]
+    assert lines[0].settings() == lines[1].settings() != {}
+    assert rebuild.decode(lines[0])()[0].implementation.startswith("inner_product")

@@ -59,10 +59,10 @@ def test_warm_builds_the_most_valuable_that_fit(tmp_path, cache):
 
 def test_a_newer_version_and_other_files_are_refused_by_name(tmp_path):
     (path := tmp_path / "new").write_text(
-        VERSION_1.read_text().replace('"version":1', '"version":2')
+        VERSION_1.read_text().replace('"version":1', '"version":3')
     )
     for read in (readers.read, pc.warm):
-        with pytest.raises(ValueError, match="format version 2"):
+        with pytest.raises(ValueError, match="format version 3"):
             read(path)
     with pytest.raises(ValueError, match="not a recording"):
         pc.warm(__file__)

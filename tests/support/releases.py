@@ -30,7 +30,7 @@ COMMANDS = {
     "live": "bench loop --limit 9 --policy lru --json",
     "advise": "advise speech --limit 5000 --json",
 }
-_KEYED_BY_DATA = "operators", "unbuilt", "cuda"
+_KEYED_BY_DATA = "operators", "exports", "unbuilt", "cuda"
 
 
 def _parameters(function):
@@ -77,7 +77,7 @@ def _printed(words):
 def flags():
     return {
         f"{command} {flag}"
-        for command in ("", "bench", "advise", "record", "info")
+        for command in ("", "bench", "advise", "record", "tune", "info")
         for flag in re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", _printed(f"{command} --help"), re.M)
     }
 

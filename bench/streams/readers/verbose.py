@@ -6,21 +6,32 @@ import re
 from collections.abc import Iterator
 
 from primitive_cache.bench.streams.collector import Collector
+from primitive_cache.bench.streams.log_line import MARKERS
 from primitive_cache.bench.streams.stream import Stream
 from primitive_cache.recordings.textfile import Block
 
 # Each dialect has a fixed number of fields. Counting them tells a cut line from a whole one,
 # whose last two fields may both be numbers, and lets a logger's suffix follow the time.
 _FIELD = r"[^,\n]{0,4096}+"
+_START = r"""_verbose,(?:(?<=mkldnn_verbose,)(?P<old>)|(?<=onednn_verbose,)|(?<=dnnl_verbose,))
+    (?:v\d+,)? (?:\d+(?:[.,]\d*)?,)? (?:primitive,)?
+    (exec|create(?::(?!check|dispatch)\w+)?),"""
+_EVENT = re.compile(_START, re.VERBOSE | re.ASCII)
 LINE = re.compile(
-    rf"""_verbose,(?:(?<=mkldnn_verbose,)(?P<old>)|(?<=onednn_verbose,)|(?<=dnnl_verbose,))
-    (?:v\d+,)? (?:\d+\.?\d*,)? (?:primitive,)?
-    (exec|create(?::(?!check|dispatch)\w+)?),
+    rf"""{_START}
     ((?(old) (?:[cg]pu,)?+ (?:{_FIELD},){{5}} | [cg]pu[^,\n]{{0,8}}, (?:{_FIELD},){{6}}) {_FIELD}),
-    (\d{{1,9}}+(?:\.\d*)?(?:e-\d+|e\+0\d)?)(?![\dx])""",
+    (\d{{1,9}}+(?:\.\d*|,\d+)?(?:e-\d+|e\+0\d)?)(?![\dx])""",
     re.VERBOSE | re.ASCII,
 )
-_MARKER = re.compile("(onednn|mkldnn|dnnl)_verbose,")
+_MARKER = re.compile(f"({'|'.join(MARKERS)})_verbose,")
+# Each process prints these once, before its first primitive.
+_HEADER = re.compile(r"info,(?:oneDNN|DNNL|Intel(?:\(R\))? MKL-DNN) v\d")
+_RUNTIME = re.compile(r"info,cpu,runtime:(\w+)")
+_OPTION_WITH_COMMA = re.compile(r"(:-?\d+),(\d+(?:e[-+]\d+)?)(?=[ ,:;+'])")
+_LONGEST_RECORD, _NARROWEST = 1 << 14, 40
+
+#: Nothing of use, the operation, the primitive's identity, and the milliseconds.
+Event = tuple[str, str, str, str]
 
 
 def marker(text: str) -> str:
@@ -28,8 +39,20 @@ def marker(text: str) -> str:
     return found[1] if found else ""
 
 
-def events(text: str) -> list[tuple[str, str, str, str]]:
-    """Return (unused, operation, identity, milliseconds) for each lookup and execution."""
+def runtime(text: str) -> str:
+    found = _RUNTIME.search(text)
+    return found[1] if found else ""
+
+
+def headers(text: str) -> int:
+    return len(_HEADER.findall(text))
+
+
+def seconds(milliseconds: str) -> float:
+    return float(milliseconds.replace(",", ".")) / 1e3
+
+
+def _found(text: str) -> list[Event]:
     found = LINE.findall(text)
     # A line that was cut may run into the next record. Parting them is rarely needed, and slow.
     if any("_verbose" in event[2] for event in found):
@@ -37,24 +60,70 @@ def events(text: str) -> list[tuple[str, str, str, str]]:
     return found
 
 
+def events(text: str) -> tuple[list[Event], int]:
+    """Return the lookups and executions, and how many more could not be read."""
+    found = _found(text)
+    if len(found) == text.count("_verbose,") or len(found) == (count := len(_EVENT.findall(text))):
+        return found, 0
+    lines = _unwrapped(text.split("\n"))
+    mended = (x if LINE.search(x) else _OPTION_WITH_COMMA.sub(r"\1.\2", x) for x in lines)
+    found = max(found, _found("\n".join(mended)), key=len)
+    return found, max(count - len(found), 0)
+
+
+def _unwrapped(lines: list[str]) -> list[str]:
+    """Join what a terminal broke at its width. It may have dropped a space there."""
+    width = max(len(line) for line in lines if "_verbose," in line)
+    joined, last = list[str](), 0
+    for line in lines:
+        if _NARROWEST <= width <= last + 1 <= width + 1 and "_verbose," not in line:
+            joined[-1] += " " * (width - last) + line
+        else:
+            joined.append(line)
+        last = len(line)
+    return joined
+
+
+def _whole_records(blocks: Iterator[Block]) -> Iterator[str]:
+    """A wrapped line may go on in the next block."""
+    rest = ""
+    for block in blocks:
+        text = rest + block.text
+        last = text.rfind("_verbose,", -_LONGEST_RECORD)
+        cut = len(text) if last < 0 else text.rfind("\n", 0, last) + 1
+        yield text[:cut]
+        rest = text[cut:]
+    yield rest
+
+
 def read(blocks: Iterator[Block], collector: Collector) -> Stream:
     numbers, lookups, costs = collector.numbers, collector.lookups, collector.costs
-    runs, run_seconds = collector.runs, collector.run_seconds
-    for block in blocks:
-        found = events(block.text)
+    runs, run_seconds, passed_over = collector.runs, collector.run_seconds, 0
+    for text in _whole_records(blocks):
+        found, unread = events(text)
+        is_cut_end = unread == 1 and not text.endswith("\n")
+        passed_over += unread - is_cut_end
         for _, operation, identity, milliseconds in found:
             number = numbers.get(identity)
             if number is None:
                 number = collector.number(identity)
             if operation == "exec":
                 runs.append(number)
-                run_seconds.append(float(milliseconds) / 1e3)
+                run_seconds.append(seconds(milliseconds))
             else:
                 lookups.append(number)
-                costs.append(-1.0 if operation == "create:cache_hit" else float(milliseconds) / 1e3)
+                costs.append(-1.0 if operation == "create:cache_hit" else seconds(milliseconds))
+                collector.uncached = operation == "create"
         if found and not collector.source:
-            collector.source = marker(block.text)
+            collector.source = marker(text)
+        if "info," in text:
+            collector.processes += headers(text)
+            collector.is_on_pool |= runtime(text) == "threadpool"
         if collector.has_enough():
             break
+    if passed_over:
+        collector.warnings.append(
+            f"{passed_over:,} of oneDNN's lines are cut or broken, and were passed over"
+        )
     del numbers, lookups, costs, runs, run_seconds  # The collector frees them as it goes.
     return collector.finish()

@@ -126,4 +126,6 @@ def load() -> Library:
             settings = library_settings()
             found = discovery.find(settings.libdnnl, settings.conda_prefix)
             _library = Library(found, settings.keep_onednn_cache)
+            if settings.is_silenced:
+                _library.call("set_verbose", 0)
         return _library

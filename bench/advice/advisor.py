@@ -1,0 +1,175 @@
+"""Work out what a stream's cache costs, and what to set."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from primitive_cache.bench.advice import churn, settings
+from primitive_cache.bench.advice.capacity import DEFAULT_PRICE, Lru, Outcome, pinned_share
+from primitive_cache.bench.frameworks import UNNAMED
+from primitive_cache.bench.results import Setup
+from primitive_cache.bench.simulation import simulator
+from primitive_cache.bench.streams.stream import Stream
+
+#: Policies and padding are tried on at most this many lookups. LRU's curve takes them all.
+SAMPLE = 300_000
+
+_FEWEST_LOOKUPS = 1000
+_STILL_NEW = 0.1  # Of the last tenth of the lookups.
+_SMALL_CACHE = 64  # Until it has so many entries, a cache has not made memory grow.
+_LEAST_GROWTH, _LEAST_GROWN_SHARE = 32 << 20, 0.1
+# OpenVINO's log shows no reuse. Its cache gets room for so many sizes of each layer.
+_SIZES_PER_LAYER = 4
+
+Verdict = Literal["set", "too-short", "no-cache", "no-setting", "name-the-framework"]
+
+
+@dataclass(frozen=True)
+class Advice:
+    """The fields of `advise --json`, which docs/advice.md explains."""
+
+    stream: str
+    framework: str
+    verdict: Verdict
+    exports: dict[str, str]
+    capacity: int
+    full_capacity: int
+    variable: str
+    lookups: int
+    distinct: int
+    kernel_seconds: float | None
+    unavoidable_seconds: float
+    miss_factor: float
+    advised: Outcome
+    full: Outcome
+    #: LRU at the capacity that the program had, if `counts_agree`, or else at its default.
+    recorded: Outcome
+    logged_misses: int | None
+    counts_agree: bool
+    adaptive_saves: float
+    churns: bool
+    operators: dict[str, float]
+    paddings: list[churn.Padding]
+    #: Resident bytes after the first tenth of the lookups, and the peak from there on.
+    rss_bytes: tuple[int, int] | None
+    #: The same from when the cache was still small, and the peak that `capacity` may reach at best.
+    growth_bytes: tuple[int, int, int] | None
+    warnings: list[str]
+
+    @property
+    def grew(self) -> bool:
+        return _grown_share(self.growth_bytes) > 0
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def _rss_from(stream: Stream, start: float) -> tuple[int, int] | None:
+    later = [nbytes for lookups, nbytes in stream.rss if lookups >= start]
+    return (later[0], max(later)) if len(later) > 1 else None
+
+
+def _grown_share(rss: tuple[int, ...] | None) -> float:
+    growth = rss[1] - rss[0] if rss else 0
+    is_clear = rss and growth >= max(_LEAST_GROWTH, _LEAST_GROWN_SHARE * rss[0])
+    return growth / rss[1] if rss and is_clear else 0.0
+
+
+def _miss_factor(stream: Stream) -> float:
+    """A log leaves out the primitive descriptor. These were measured on 3.2, and from 3.6 on."""
+    if not stream.is_onednn:
+        return 1.0
+    return 1.8 if any("src:" in name for name in stream.names[:100]) else 1.4
+
+
+def _is_short(stream: Stream, lru: Lru, capacity: int) -> bool:
+    is_open = lru.distinct < 2 * capacity and stream.framework != "tensorflow"
+    is_still_new = lru.firsts[len(stream) * 9 // 10 :].mean() > _STILL_NEW
+    return len(stream) < _FEWEST_LOOKUPS or bool(is_open and is_still_new)
+
+
+def _verdict(stream: Stream, is_short: bool) -> Verdict:
+    if stream.framework == UNNAMED:
+        return "name-the-framework"
+    if stream.uncached and stream.framework not in ("mxnet", "tensorflow", "openvino"):
+        return "no-cache"
+    if is_short:
+        return "too-short"
+    return "no-setting" if stream.framework == "tensorflow" else "set"
+
+
+def advise(stream: Stream, price: float | None = None) -> Advice:
+    """Without a `price`, entries also pay for the growth in RSS that the stream shows."""
+    lru, sample, factor = Lru(stream), stream.head(SAMPLE), _miss_factor(stream)
+    kernel = None if stream.kernels is None else float(stream.kernels.sum()) or None
+    logged = stream.creations if stream.missed is None else int(stream.missed.sum())
+    recorded, agrees = lru.recorded(logged)
+    held, churns = lru.held(recorded.capacity), churn.is_churning(stream)
+    small_until = np.searchsorted(np.cumsum(lru.firsts[:SAMPLE]), _SMALL_CACHE)
+    rss = _rss_from(stream, min(int(small_until) + 1, len(stream) / 10))
+
+    capacity = full = lru.full()
+    if kernel:
+        grown = _grown_share(rss) if price is None and churns else 0.0
+        price = DEFAULT_PRICE if price is None else price
+        capacity = lru.cheapest(kernel / factor, price, grown, held)
+    capacity = max(lru.with_headroom(capacity), int(stream.framework == "mxnet"))
+    is_short = _is_short(stream, lru, capacity)
+    if stream.framework == "openvino" and stream.creations is None:
+        capacity = _SIZES_PER_LAYER * churn.layers(sample)
+        is_short, agrees = lru.distinct < 2 * capacity, False
+    verdict = _verdict(stream, is_short)
+    bounds = settings.bounds(stream.source, stream.framework, stream.uncached, capacity)
+    exports = bounds if verdict == "set" else {}
+    if verdict == "no-setting" and (churns or _grown_share(rss)):
+        exports = settings.TENSORFLOW_OFF
+
+    warnings = list(stream.warnings)
+    if verdict == "too-short":
+        warnings.append(
+            f"the stream is too short to tell: {len(stream):,} lookups of {lru.distinct:,} "
+            "primitives. Record a longer run"
+        )
+    if len(sample) < len(stream):
+        warnings.append(f"the policy and padding were tried on the first {SAMPLE:,} lookups only")
+    remaining = float(pinned_share(capacity, held)) if verdict == "set" and churns else 1.0
+    named = (lru.distances >= capacity) & (stream.ids < len(stream.names))
+    spent: Any = np.bincount(stream.ids[named], stream.costs[named])
+    return Advice(
+        stream=stream.name,
+        framework=stream.framework,
+        verdict=verdict,
+        exports=exports,
+        capacity=capacity,
+        full_capacity=full,
+        variable=next(iter(bounds), settings.OPENVINO_PROPERTY * (stream.framework == "openvino")),
+        lookups=len(stream),
+        distinct=lru.distinct,
+        kernel_seconds=kernel,
+        unavoidable_seconds=float(lru.curve.seconds[-1]),
+        miss_factor=factor,
+        advised=lru.outcome(capacity),
+        full=lru.outcome(full),
+        recorded=recorded,
+        logged_misses=logged,
+        counts_agree=agrees,
+        adaptive_saves=_adaptive_saves(sample, capacity),
+        churns=churns,
+        operators=churn.operators(stream, spent),
+        paddings=churn.paddings(sample, capacity) if churns else [],
+        rss_bytes=_rss_from(stream, len(stream) / 10),
+        growth_bytes=rss and (*rss, round(rss[0] + remaining * (rss[1] - rss[0]))),
+        warnings=warnings,
+    )
+
+
+def _adaptive_saves(sample: Stream, capacity: int) -> float:
+    smooth = sample.smoothed() if sample.source else sample
+    lru, adaptive = (
+        simulator.run(smooth, Setup(name, capacity)).creation_seconds
+        for name in ("lru", "adaptive")
+    )
+    return 1 - adaptive / lru if lru else 0.0
