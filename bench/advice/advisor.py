@@ -20,6 +20,7 @@ SAMPLE = 300_000
 _FEWEST_LOOKUPS = 1000
 _STILL_NEW = 0.1  # Of the last tenth of the lookups.
 _SMALL_CACHE = 64  # Until it has so many entries, a cache has not made memory grow.
+_DEAREST_DESCRIPTOR = 1e-3  # Creations that take far longer are waiting for memory.
 _LEAST_GROWTH, _LEAST_GROWN_SHARE = 32 << 20, 0.1
 # OpenVINO's log shows no reuse. Its cache gets room for so many sizes of each layer.
 _SIZES_PER_LAYER = 4
@@ -82,7 +83,9 @@ def _miss_factor(stream: Stream) -> float:
     """A log leaves out the primitive descriptor. These were measured on 3.2, and from 3.6 on."""
     if not stream.is_onednn:
         return 1.0
-    return 1.8 if any("src:" in name for name in stream.names[:100]) else 1.4
+    extra = 0.8 if any("src:" in name for name in stream.names[:100]) else 0.4
+    usual = float(stream.costs.mean())
+    return 1 + (min(extra, _DEAREST_DESCRIPTOR / usual) if usual else extra)
 
 
 def _is_short(stream: Stream, lru: Lru, capacity: int) -> bool:

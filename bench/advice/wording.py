@@ -131,7 +131,7 @@ def _cure(a: Advice) -> Paragraph:
     if a.advised.misses < a.recorded.misses:
         why = "More entries would save their memory's worth in time."
     elif a.churns and a.advised.nbytes < a.recorded.nbytes:
-        why = "The entries are small, but each can pin much of the heap, and few are used again."
+        why = "Few entries are used again, and each can tie up much memory."
     elif a.advised.misses > a.recorded.misses:
         why = "More entries would save too little time to be worth their memory."
     else:
@@ -171,7 +171,8 @@ def _evidence(a: Advice) -> str:
 
 
 def _churn(a: Advice) -> str:
-    shares = ", ".join(f"{kind} {percent(share)}" for kind, share in list(a.operators.items())[:3])
+    largest = list(a.operators.items())[:3]
+    shares = ", ".join(f"{kind} {percent(share)}" for kind, share in largest if share >= 0.01)
     text = f"Creation goes to: {shares}."
     if a.paddings:
         best = a.paddings[0]

@@ -26,8 +26,8 @@ _PACKAGES = {
     "openvino": ["--no-deps", "openvino", "numpy"],  # That leaves its telemetry out.
     "mxnet": ["mxnet==1.9.1", "numpy<1.24"],
 }
-# MXNet keeps each size's buffers, and would take 24 GiB at the full lengths.
-_SHORTENING = {"mxnet": 8}
+# MXNet keeps each size's buffers, and would take over 24 GiB at the full lengths.
+_SHORTENING = {"mxnet": 32}
 _HEADER = "", "setting", "time", "peak RSS", "time over as it is", "growth removed"
 
 
