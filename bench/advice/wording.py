@@ -36,8 +36,8 @@ def paragraphs(a: Advice) -> Iterator[Paragraph]:
     if a.grew or (a.growth_bytes is None and a.churns):
         yield Paragraph(
             "If memory still grows, change the allocator with one of these lines. The second needs "
-            "tcmalloc (Debian: libtcmalloc-minimal4). `primitive-cache tune -- COMMAND` tries all "
-            "of this, and measures it.",
+            "tcmalloc (Debian: libtcmalloc-minimal4). The command 'primitive-cache tune' measures "
+            "each of these cures.",
             _ALLOCATORS,
         )
     if a.churns and a.operators:
@@ -161,10 +161,10 @@ def _evidence(a: Advice) -> str:
         return text
     text += f" At {a.capacity:,}, expect {a.advised.misses:,} misses."
     if a.full_capacity > a.capacity:
-        text += f" For the least creation, it takes {a.full_capacity:,}, with {a.full.misses:,}."
+        text += f" Even at {a.full_capacity:,} or more, expect about {a.full.misses:,}."
     if a.adaptive_saves >= _SAME_TIME:
         text += (
-            f" At {a.capacity:,}, primitive-cache's adaptive policy would save "
+            " At the advised capacity, primitive-cache's adaptive policy would save "
             f"{percent(a.adaptive_saves)} of LRU's creation time."
         )
     return text

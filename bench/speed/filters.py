@@ -48,6 +48,7 @@ NETWORKS = {
     "Conformer depthwise": "g256ic256oc256iw500kw31pw15",
     "HiFi-GAN": "ic64oc64iw2000kw11pw5",
     "HiFi-GAN, dilated": "ic32oc32iw8000kw7pw15dw4",
+    "HiFi-GAN, long": "ic32oc32iw20000kw11pw5",
     "HiFi-GAN head": "ic32oc1iw16000kw7pw3",
     "WaveNet": "ic64oc128iw4000kw2pw0dw255",
     "SincNet": "ic1oc80iw8000kw251pw0",

@@ -1,4 +1,4 @@
-"""No convolution lands on oneDNN's reference code. CI runs this with AVX2 alone too."""
+"""No convolution lands on oneDNN's reference or SSE4.1 code. CI runs this with AVX2 alone too."""
 
 import itertools
 
@@ -28,7 +28,7 @@ def slow_kernels(problem):
         CPU.check(result, np.maximum(product + residual * adds, 0))
     steps = {step for plan, _ in current().slots.values() for step in plan.implementation.split()}
     assert any("convolution" in step for step in steps)
-    return {step for step in steps if "ref" in step}
+    return {step for step in steps if "ref" in step or (step.endswith("sse41") and "conv" in step)}
 
 
 @pytest.mark.parametrize("name", filters.NETWORKS)

@@ -27,6 +27,7 @@ from primitive_cache.ir.windows import Window, padded
 
 _THIN_FILTER = 16  # Up to this many weights per output, a GEMM that needs no reorder wins.
 _FEWEST_OUTPUTS = 16  # With fewer in a group, the channels-last GEMM is very slow.
+_LONGEST_SIGNAL = 11 * 1024  # The AVX2 kernel leaves longer ones to code for SSE4.1.
 
 Layout = Callable[[Tensor], MemoryDesc | None]
 
@@ -84,7 +85,9 @@ def blocked(p: Program, d: BlockedConvolution) -> None:
 
 
 def _plain(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc:
-    if d.src.ndim == 3 and d.groups == d.src.shape[1] == d.dst.shape[1]:
+    is_depthwise = d.groups == d.src.shape[1] == d.dst.shape[1]
+    is_long = p.lib.lanes == 8 and d.dst.shape[-1] > _LONGEST_SIGNAL
+    if d.src.ndim == 3 and (is_depthwise or is_long):
         d = _as_one_row(d)
     bias, residual, activation = d.epilogue
     order = channels_last(d.src.ndim)
@@ -126,7 +129,7 @@ def _plain(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc:
 
 
 def _as_one_row(d: Convolution) -> Convolution:
-    """oneDNN's fast depthwise kernels are for two spatial axes."""
+    """oneDNN's fast kernels take depthwise filters and long signals only with two spatial axes."""
     window = Window(*((idle, *axis) for idle, axis in zip((1, 1, 1, 0, 0), d.window, strict=True)))
     residual = d.epilogue.residual
     epilogue = d.epilogue._replace(residual=residual and residual.insert(2))
