@@ -9,7 +9,7 @@ import numpy as np
 
 from primitive_cache.bench.advice import churn, settings
 from primitive_cache.bench.advice.capacity import DEFAULT_PRICE, Lru, Outcome, pinned_share
-from primitive_cache.bench.frameworks import UNNAMED
+from primitive_cache.bench.frameworks import UNNAMED, front_of
 from primitive_cache.bench.results import Setup
 from primitive_cache.bench.simulation import simulator
 from primitive_cache.bench.streams.stream import Stream
@@ -25,7 +25,7 @@ _LEAST_GROWTH, _LEAST_GROWN_SHARE = 32 << 20, 0.1
 # OpenVINO's log shows no reuse. Its cache gets room for so many sizes of each layer.
 _SIZES_PER_LAYER = 4
 
-Verdict = Literal["set", "too-short", "no-cache", "no-setting", "name-the-framework"]
+Verdict = Literal["set", "too-short", "incomplete", "no-cache", "no-setting", "name-the-framework"]
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,8 @@ def _verdict(stream: Stream, is_short: bool) -> Verdict:
         return "name-the-framework"
     if stream.uncached and stream.framework not in ("mxnet", "tensorflow", "openvino"):
         return "no-cache"
+    if stream.is_partial:
+        return "incomplete"
     if is_short:
         return "too-short"
     return "no-setting" if stream.framework == "tensorflow" else "set"
@@ -114,16 +116,20 @@ def advise(stream: Stream, price: float | None = None) -> Advice:
     small_until = np.searchsorted(np.cumsum(lru.firsts[:SAMPLE]), _SMALL_CACHE)
     rss = _rss_from(stream, min(int(small_until) + 1, len(stream) / 10))
 
-    capacity = full = lru.full()
+    is_flat = rss is not None and not _grown_share(rss) and price is None
+    capacity = full = lru.as_good_as(-1)
     if kernel:
         grown = _grown_share(rss) if price is None and churns else 0.0
         price = DEFAULT_PRICE if price is None else price
         capacity = lru.cheapest(kernel / factor, price, grown, held)
+    if is_flat:  # With no memory to save, a smaller cache must cost no time.
+        capacity = max(capacity, lru.as_good_as(recorded.capacity))
     capacity = max(lru.with_headroom(capacity), int(stream.framework == "mxnet"))
     is_short = _is_short(stream, lru, capacity)
-    if stream.framework == "openvino" and stream.creations is None:
-        capacity = _SIZES_PER_LAYER * churn.layers(sample)
-        is_short, agrees = lru.distinct < 2 * capacity, False
+    if stream.framework == "openvino" and kernel is None:
+        capacity = front_of("openvino") if is_flat else _SIZES_PER_LAYER * churn.layers(sample)
+        is_short, agrees = not is_flat and lru.distinct < 2 * capacity, False
+        churns = churns and not is_flat
     verdict = _verdict(stream, is_short)
     bounds = settings.bounds(stream.source, stream.framework, stream.uncached, capacity)
     exports = bounds if verdict == "set" else {}
@@ -132,10 +138,7 @@ def advise(stream: Stream, price: float | None = None) -> Advice:
 
     warnings = list(stream.warnings)
     if verdict == "too-short":
-        warnings.append(
-            f"the stream is too short to tell: {len(stream):,} lookups of {lru.distinct:,} "
-            "primitives. Record a longer run"
-        )
+        warnings.append("the stream is too short to size a cache")
     if len(sample) < len(stream):
         warnings.append(f"the policy and padding were tried on the first {SAMPLE:,} lookups only")
     remaining = float(pinned_share(capacity, held)) if verdict == "set" and churns else 1.0

@@ -66,9 +66,9 @@ class Lru:
             misses, seconds = int(missed.sum()), float(self._stream.costs.sum(where=missed))
         return Outcome(size, misses, seconds, round(self.held(size) * self._entry_bytes))
 
-    def full(self) -> int:
-        seconds = self.curve.seconds
-        return int(np.argmax(seconds <= _FULL_SLACK * seconds[-1]))
+    def as_good_as(self, size: int) -> int:
+        """Return the smallest capacity that creates nearly as little. -1 is unbounded."""
+        return int(np.argmax(self.curve.seconds <= _FULL_SLACK * self.curve.at(size)[1]))
 
     def cheapest(self, kernel: float, price: float, grown: float, held: int) -> int:
         """`kernel` is at the scale of logged costs. `held` entries caused `grown` of the peak."""

@@ -10,14 +10,14 @@ from primitive_cache.bench.advice.advisor import Advice
 from primitive_cache.bench.advice.capacity import Outcome
 from primitive_cache.bench.text import mebibytes, percent, seconds
 
-_SAME_TIME = 0.005
+_SAME_TIME, _SAME_CREATION = 0.005, 0.02
 _ALLOCATORS = (
     f'export GLIBC_TUNABLES="${{GLIBC_TUNABLES:+$GLIBC_TUNABLES:}}{settings.TUNABLE}"',
     'export LD_PRELOAD="libtcmalloc_minimal.so.4${LD_PRELOAD:+:$LD_PRELOAD}"',
 )
 _REASONS = {
     "pytorch": " PyTorch keeps a second cache beside oneDNN's, which is why there are two lines.",
-    "mxnet": " MXNet keeps so many for each operator and thread, and by default has no limit.",
+    "mxnet": " MXNet keeps that many for each operator and thread, and by default has no limit.",
 }
 
 
@@ -50,6 +50,10 @@ _INSTEAD = {
     "too-short": (
         "This run is too short to size a cache: {a.lookups:,} lookups of {a.distinct:,} "
         "primitives. Record more requests, with the sizes that you really serve."
+    ),
+    "incomplete": (
+        "This log lacks too many of the run's lookups to size a cache. Run the program again with: "
+        "primitive-cache record -o run.jsonl.gz -- COMMAND"
     ),
     "no-cache": (
         "This oneDNN has no primitive cache, so there is no capacity to set: it creates a "
@@ -96,7 +100,7 @@ def _time(a: Advice) -> str:
     before, after = _real_seconds(a, a.recorded), _real_seconds(a, a.advised)
     text = f"Creating primitives takes about {seconds(before)}"
     if _hides_hits(a):
-        return f"{text}; OpenVINO logs no hits, so measure what the setting adds to that."
+        return f"{text}; OpenVINO logs no hits, so only a run can show what a smaller cache adds."
     total = before + (a.kernel_seconds or 0)
     if a.kernel_seconds:
         text += f", {percent(before / total)} of the time in the cached operators"
@@ -122,14 +126,22 @@ def _cure(a: Advice) -> Paragraph:
             "and check the speed:",
             lines,
         )
+    is_flat = a.growth_bytes is not None and not a.grew
+    if _hides_hits(a) and is_flat:
+        return Paragraph(f"This run needs no change. Leave OpenVINO's {a.variable} as it is.")
     if a.framework == "openvino":
         return Paragraph(
             "OpenVINO keeps 5,000 primitives of each kind for each stream, whatever oneDNN's "
             "capacity is. No variable changes that, but this property does:",
             (f'core.compile_model(model, "CPU", {{"{a.variable}": "{a.capacity}"}})',),
         )
-    if a.advised.misses < a.recorded.misses:
-        why = "More entries would save their memory's worth in time."
+    before, after = a.recorded.creation_seconds, a.advised.creation_seconds
+    action = f"Set the capacity to {a.capacity:,}."
+    if is_flat and abs(after - before) <= _SAME_CREATION * before:
+        action = "This run needs no change."
+        why = f"A capacity of {a.capacity:,} is enough for it, should other inputs need a bound."
+    elif a.advised.misses < a.recorded.misses:
+        why = "More entries save enough time to be worth their memory."
     elif a.churns and a.advised.nbytes < a.recorded.nbytes:
         why = "Few entries are used again, and each can tie up much memory."
     elif a.advised.misses > a.recorded.misses:
@@ -138,12 +150,12 @@ def _cure(a: Advice) -> Paragraph:
         why = "That holds all that is used again."
     why += _REASONS.get(a.framework, "") * (len(lines) > 1 or a.framework == "mxnet")
     if not a.framework and a.variable.endswith("CAPACITY"):
-        why += " If this log is a framework's, name that with --framework: each needs more."
-    return Paragraph(f"Set the capacity to {a.capacity:,}. {why}", lines)
+        why += " If this log is a framework's, name it with --framework: it has a variable too."
+    return Paragraph(f"{action} {why}", lines)
 
 
 def _limit(outcome: Outcome) -> str:
-    return "no limit" if outcome.capacity < 0 else f"capacity {outcome.capacity:,}"
+    return "an unbounded cache" if outcome.capacity < 0 else f"capacity {outcome.capacity:,}"
 
 
 def _evidence(a: Advice) -> str:
@@ -151,7 +163,7 @@ def _evidence(a: Advice) -> str:
     if a.logged_misses is None:
         text += f". With {_limit(a.recorded)}, LRU misses {a.recorded.misses:,} of them."
     elif a.counts_agree:
-        text += f", and missed {a.logged_misses:,}, which fits {_limit(a.recorded)}."
+        text += f", and missed {a.logged_misses:,}, as LRU does with {_limit(a.recorded)}."
     else:
         text += (
             f", and missed {a.logged_misses:,}. One LRU cache does not explain that count, so the "
@@ -176,7 +188,8 @@ def _churn(a: Advice) -> str:
     text = f"Creation goes to: {shares}."
     if a.paddings:
         best = a.paddings[0]
-        names = " and ".join(name.partition(" (")[0] for name in best.dimensions)
+        *others, last = (name.partition(" (")[0] for name in best.dimensions)
+        names = f"{', '.join(others)} and {last}" if others else last
         text += (
             f" Padding {names} to four sizes per doubling (16, 20, 24, 28, 32, 40...) would leave "
             f"{best.distinct:,} primitives. Holding those would save "

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from primitive_cache.bench import advice, text
 from primitive_cache.bench.results import Row
-from primitive_cache.bench.streams.capture import is_file_at
+from primitive_cache.bench.streams.capture import holds_recording, is_file_at
 from primitive_cache.bench.streams.stream import Stream
 from primitive_cache.errors import InputError
 
@@ -49,6 +49,8 @@ def check_report(a: Namespace) -> None:
         raise InputError(f"--report {a.report}: that is a folder, or its folder does not exist")
     if any(is_file_at("/dev/stdin" if name == "-" else name, a.report) for name in a.streams):
         raise InputError(f"--report {a.report}: that would overwrite a stream")
+    if holds_recording(a.report):
+        raise InputError(f"--report {a.report}: that would overwrite a recording")
 
 
 def write_report(

@@ -33,11 +33,12 @@ def run(a: Namespace) -> int:
         say(f"warning: the lookups of {done.processes} processes are mixed in this recording")
     known = FRAMEWORKS.get(done.framework, FRAMEWORKS["onednn"])
     if done.lookups:
-        path, where = shlex.quote(str(a.output)), f" in {known.title}" * bool(done.framework)
-        say(f"Recorded {done.lookups:,} lookups{where}. Next: primitive-cache advise {path}")
+        path, where = shlex.quote(str(a.output)), f"It uses {known.title}. " * bool(done.framework)
+        say(f"Recorded {done.lookups:,} lookups. {where}Next: primitive-cache advise {path}")
     else:
+        cause = "the command ended too early" if done.status else known.silence
         say(
-            f"warning: no lookups. The likely cause: {known.silence}. Or else the command "
+            f"warning: no lookups. The likely cause: {cause}. Or else the command "
             "redirects its output. Any earlier recording was left as it was"
         )
     return done.status

@@ -15,7 +15,7 @@ from primitive_cache.bench.cli import arguments
 from primitive_cache.bench.cli.arguments import AddArgument
 from primitive_cache.bench.cli.output import say, show, wrapped
 from primitive_cache.bench.tuning.tuner import Tuner
-from primitive_cache.bench.tuning.verdict import Noise, Trial
+from primitive_cache.bench.tuning.verdict import LEAST_SAVING, Noise, Trial
 
 _CURES_IN_CODE = {
     "openvino": (
@@ -36,7 +36,7 @@ def add_arguments(add: AddArgument) -> None:
 def run(a: Namespace) -> int:
     tuner, status = Tuner(arguments.command(a, "tune"), a.framework or "", a.rounds, say), 0
     say(f"This makes at most {tuner.most_runs} runs of the command. Ctrl-C prints what there is.")
-    stops = signal.SIGTERM, signal.SIGHUP
+    stops = signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
     previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     try:
         tuner.run()
@@ -90,14 +90,16 @@ def _lines(tuner: Tuner, is_complete: bool) -> Iterator[str]:
         for t in tuner.trials:
             if t.times and (t is base or not t.failure):
                 time = "" if t is base else _change(t.seconds, base.seconds, noise.time)
-                memory = "" if t is base else _change(t.peak, base.peak, noise.memory)
+                is_near = abs(t.peak - base.peak) <= LEAST_SAVING
+                memory = "tie" if is_near else _change(t.peak, max(base.peak, 1), noise.memory)
+                memory *= t is not base
                 cells = text.seconds(t.seconds), time, text.mebibytes(t.peak), memory
                 rows.append((t.candidate.name, *cells))
         yield from (*text.table(rows), "")
     for failed in (t for t in tuner.trials if t.failure):
         yield from wrapped(f"Dropped {failed.candidate.name}, because {failed.failure}")
-    if choice is None:
-        yield "The command has not been timed as it is, so there is nothing to compare."
+    if choice is None or not any(t.times for t in tuner.trials[1:]):
+        yield "Too little was measured to compare any setting."
         return
     yield from wrapped(
         f"Differences within {noise.time:.0%} in time, or {noise.memory:.0%} in memory, are ties."
@@ -113,11 +115,13 @@ def _conclusion(tuner: Tuner, choice: Trial, noise: Noise) -> Iterator[str]:
         key=attrgetter("peak"),
         default=choice,
     )
-    if leanest.peak * (1 + max(noise.memory, 0.1)) < choice.peak:
+    if leanest.peak * (1 + max(noise.memory, 0.1)) + LEAST_SAVING < choice.peak:
         yield (
             f"The least memory comes with {leanest.candidate.name}, but that takes "
             f"{leanest.seconds / base.seconds - 1:.0%} more time."
         )
+    if tuner.is_silent:
+        yield "The command logged no work on oneDNN, so a cache's size is unlikely to matter."
     if tuner.framework in _CURES_IN_CODE:
         yield _CURES_IN_CODE[tuner.framework]
     if choice is base:

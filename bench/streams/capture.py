@@ -105,11 +105,16 @@ def is_file_at(name: str, path: Path) -> bool:
         return False
 
 
+def holds_recording(path: Path) -> bool:
+    first = next(blocks(path, []), None) if path.is_file() else None
+    return bool(first and is_header(first.text))
+
+
 def _check(command: Sequence[str], path: Path) -> None:
-    if any(is_file_at(word, path) or is_file_at(word.partition("=")[2], path) for word in command):
-        first = next(blocks(path, []), None)
-        if first and not is_header(first.text):
-            raise InputError(f"-o {path}: that would overwrite a file that the command names")
+    names = *command, *(word.partition("=")[2] for word in command)
+    is_named = any(is_file_at(name, path) for name in names)
+    if is_named and next(blocks(path, []), None) and not holds_recording(path):
+        raise InputError(f"-o {path}: that would overwrite a file that the command names")
 
 
 def _environment(path: Path, folder: str, framework: str) -> dict[str, str]:

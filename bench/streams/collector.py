@@ -40,6 +40,7 @@ class Collector:
         self.uncached = self.is_on_pool = False
         #: Whether `runs` has an item for each execution, and not only sums.
         self.has_order = True
+        self.is_partial = False
         self.numbers: dict[str, int] = {}
         self.lookups, self.costs, self.nbytes = array("q"), array("d"), array("q")
         self.runs, self.run_seconds = array("q"), array("d")
@@ -93,7 +94,7 @@ class Collector:
         if only_runs:
             self.warnings.append(
                 "the log has only exec lines: each counts as a lookup, and creation costs are "
-                "estimated. ONEDNN_VERBOSE=profile_create,profile_exec logs the real ones"
+                f"estimated. {self.source.upper()}_VERBOSE=2 logs the real ones"
             )
         elif not known.any():
             self.warnings.append("the stream has no creation times, so costs are estimated")
@@ -130,6 +131,7 @@ class Collector:
             self.framework,
             self.uncached or self.source == "mkldnn",
             len(ids) if is_behind else None,
+            self.is_partial,
         )
         return stream.head(self.limit)
 
@@ -142,8 +144,9 @@ class Collector:
         is_repeated = has_both and len(self.runs) > 2 * len(self.lookups) + _FEW
         if not self.framework and (is_repeated or self.is_on_pool):
             self.framework = UNNAMED
-        if front_of(self.framework) and self.runs and not self.has_order:
-            self.warnings.append("this recording lacks the framework's own hits: record again")
+        if self.framework == "mxnet" and self.lookups and not has_both:
+            self.is_partial = True
+            self.warnings.append("without exec lines, the stream lacks the hits of MXNet's cache")
         return has_both and bool(front_of(self.framework))
 
     def _renumber(self) -> tuple[Ints, Ints, int]:

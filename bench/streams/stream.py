@@ -41,6 +41,8 @@ class Stream:
     uncached: bool = False
     #: How often the framework missed, if the lookups are those of its own cache.
     creations: int | None = None
+    #: Whether many of the run's lookups are missing.
+    is_partial: bool = False
 
     def __len__(self) -> int:
         return len(self.ids)

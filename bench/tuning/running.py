@@ -27,6 +27,10 @@ class Run(NamedTuple):
     loaded: set[str]
 
 
+def is_input_piped() -> bool:
+    return stat.S_ISFIFO(os.fstat(0).st_mode)
+
+
 def _input() -> int:
     """A file on standard input can be read again. Nothing else could serve every run alike."""
     if not stat.S_ISREG(os.fstat(0).st_mode):

@@ -29,6 +29,8 @@ class Tuner:
         self.framework = framework
         self.trials = [Trial(Candidate("as it is", {}))]
         self.runs = 0
+        #: Whether the recorded run made no lookup.
+        self.is_silent = False
         self._command, self._rounds, self._tell = command, rounds, tell
         self._allocators = candidates.of_allocators(child_environment())
         self._patience = 0.0
@@ -46,7 +48,8 @@ class Tuner:
         self._announce("as it is, to warm the disk's cache and learn the framework")
         first = running.run(self._command, {})
         if first.failure:
-            raise InputError(f"the command fails as it is: {first.failure}")
+            hint = ". Its input was empty: use a file, not a pipe" * running.is_input_piped()
+            raise InputError(f"the command fails as it is: {first.failure}{hint}")
         self.framework = self.framework or frameworks.likeliest(first.loaded)
         self._patience = _PATIENCE * first.seconds + _GRACE
         caches = self._recorded(first.loaded)
@@ -71,10 +74,11 @@ class Tuner:
             record = [sys.executable, "-P", "-m", "primitive_cache", "record", "-o", str(path)]
             record += ["--framework", "openvino"] * ("openvino" in loaded)
             running.run([*record, "--", *self._command], {}, 2 * self._patience)
+            self.is_silent = True
             for stream in readers.read_all(path, framework=self.framework * (len(loaded) < 2)):
                 result = advice.advise(stream)
                 advised |= result.exports if result.verdict == "set" else {}
-                source = stream.source
+                source, self.is_silent = stream.source, False
                 if stream.framework in frameworks.FRAMEWORKS:
                     self.framework = stream.framework
         return candidates.of_caches(self.framework, source, advised)

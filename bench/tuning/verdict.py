@@ -12,6 +12,9 @@ from primitive_cache.bench.tuning.candidates import Candidate
 
 MOST_SLOWDOWN = 0.1
 _LEAST_NOISE, _UNKNOWN_NOISE = 0.03, 0.1
+#: Fewer bytes than these are no difference.
+LEAST_SAVING = 4 << 20
+_MANY_RIVALS = 1.5
 _NEARLY_AS_LEAN = 0.1  # Of the most memory that any candidate saves.
 
 
@@ -28,7 +31,7 @@ class Trial:
 
     @property
     def peak(self) -> int:
-        return max(round(median(self.peaks)), 1)
+        return round(median(self.peaks))
 
 
 class Noise(NamedTuple):
@@ -39,12 +42,13 @@ class Noise(NamedTuple):
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> Noise:
-        return cls(_margin([t.times for t in trials]), _margin([t.peaks for t in trials]))
+        peaks = [[max(peak, LEAST_SAVING) for peak in t.peaks] for t in trials]
+        return cls(_margin([t.times for t in trials]), _margin(peaks))
 
 
 def _margin(groups: Sequence[Sequence[float]]) -> float:
     """Return two standard errors of a difference, from the scatter within all groups."""
-    logs = [[math.log(value or 1) for value in group] for group in groups if len(group) > 1]
+    logs = [[math.log(value) for value in group] for group in groups if len(group) > 1]
     if not logs:
         return _UNKNOWN_NOISE
     squares = sum((value - fmean(group)) ** 2 for group in logs for value in group)
@@ -59,7 +63,9 @@ def best(base: Trial, trials: Sequence[Trial], noise: Noise) -> Trial | None:
     if not fit:
         return None
     least = min(t.peak for t in fit)
-    slack = max(noise.memory * least, _NEARLY_AS_LEAN * (base.peak - least))
+    slack = max(noise.memory * least, _NEARLY_AS_LEAN * (base.peak - least), LEAST_SAVING)
     lean = [t for t in fit if t.peak <= least + slack]
-    quick = [t for t in lean if t.seconds <= min(t.seconds for t in lean) * (1 + noise.time)]
+    # One run proves no speed. And of many equals, one is apt to be fast by chance.
+    fastest = min((t.seconds for t in lean if len(t.times) > 1), default=math.inf)
+    quick = [t for t in lean if t.seconds <= fastest * (1 + _MANY_RIVALS * noise.time)]
     return min(quick, key=lambda t: t.seconds > base.seconds * (1 + MOST_SLOWDOWN))

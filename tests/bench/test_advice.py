@@ -10,7 +10,7 @@ import pytest
 from primitive_cache.bench.cli import main
 from primitive_cache.bench.streams.naming import readable
 from primitive_cache.recordings.writer import Writer
-from support import shared
+from support import ROOT, shared
 from support.logs import PREFIX, as_json, identity, log
 
 
@@ -121,6 +121,37 @@ def test_memory_that_grew_leads_and_makes_the_cache_smaller(tmp_path, capsys, gr
     opening = "Memory grew by 600 MiB, to 1,000 MiB" if growth else "Memory stayed flat"
     assert text.split("\n\n")[1].startswith(opening) and ("allocator" in text) == bool(growth)
     assert advice["capacity"] < 50 if growth else advice["capacity"] > 500
+
+
+@pytest.mark.parametrize("framework", ["pytorch", "openvino"])
+def test_flat_memory_is_never_traded_for_time(tmp_path, capsys, framework):
+    writer = Writer(path := tmp_path / "run", "onednn")
+    for at in range(3000 if framework == "pytorch" else 300):
+        writer.lookup(identity(at % 300), 1e-4 if at < 300 else None)
+        if framework == "pytorch":
+            writer.kernel(identity(at % 300), 1.0)
+        writer.flush(400 << 20)
+    writer.close()
+    advice, text = advise(capsys, path, "--framework", framework)
+    assert advice["capacity"] >= 300 and "needs no change" in text and "compile_model" not in text
+
+
+def test_a_log_that_lacks_many_lookups_gets_no_setting(tmp_path, capsys):
+    text = log([*range(1, 101)] * 50)
+    for damaged, options in (
+        (re.sub(",,\\d*[0-3],.*", "", text), ()),
+        (re.sub(".*exec.*\n", "", text), ("--framework", "mxnet")),
+    ):
+        (path := tmp_path / "log").write_text(damaged)
+        advice, shown = advise(capsys, path, *options)
+        assert advice["verdict"] == "incomplete" and advice["warnings"] and "export" not in shown
+
+
+def test_a_report_never_replaces_a_recording(tmp_path, capsys):
+    shutil.copy(ROOT / "tests/releases/recording-version-2.jsonl", path := tmp_path / "a")
+    assert main(["advise", "--report", str(path), "loop"]) == 2
+    assert "overwrite a recording" in capsys.readouterr().err
+    assert "from mxnet, not pytorch" in str(as_json(capsys, "advise", path, "--framework=pytorch"))
 
 
 def test_the_real_streams(capsys):

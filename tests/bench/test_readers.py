@@ -2,6 +2,7 @@ import bz2
 import gzip
 import lzma
 import random
+import textwrap
 import tracemalloc
 
 import numpy as np
@@ -88,6 +89,15 @@ def test_lines_that_a_terminal_wrapped_are_joined(read, width):
     assert wrapped.ids.tolist() == whole.ids.tolist()
     assert wrapped.costs.tolist() == whole.costs.tolist()
     assert wrapped.kernels.tolist() == whole.kernels.tolist()
+
+
+@pytest.mark.parametrize("width", [60, 100, 120])
+def test_lines_that_a_mail_wrapped_and_quoted_are_joined(read, width):
+    text = log([8, 16, 8, 32, 1024] * 20)
+    rows = (row for line in text.splitlines() for row in textwrap.wrap(line, width))
+    wrapped, whole = read("".join(f"> {row}\n" for row in rows)), read(text)
+    assert (wrapped.names, wrapped.warnings) == (whole.names, [])
+    assert wrapped.ids.tolist() == whole.ids.tolist()
 
 
 def test_a_decimal_comma_in_an_option(read):

@@ -17,7 +17,10 @@ from support.logs import COMMAND, log
 
 
 def choose(**figures):
-    trials = [Trial(Candidate(name, {}), *pair) for name, pair in figures.items()]
+    trials = [
+        Trial(Candidate(name, {}), times, [mebibytes << 20 for mebibytes in peaks])
+        for name, (times, peaks) in figures.items()
+    ]
     return verdict.best(trials[0], trials, Noise.of(trials)).candidate.name
 
 
@@ -31,6 +34,17 @@ def test_the_leanest_wins_unless_it_is_slow():
 def test_noise_is_a_tie_and_the_command_stays_as_it_is():
     assert choose(base=([10, 12, 11], [900] * 3), other=([9, 11, 10], [890] * 3)) == "base"
     assert choose(base=([11] * 3, [900] * 3), other=([10] * 3, [890] * 3)) == "other"
+
+
+def test_neither_one_fast_run_nor_a_few_pages_win():
+    assert choose(base=([10], [900]), other=([7], [900])) == "base"
+    assert choose(base=([1] * 3, [3] * 3), other=([1] * 3, [0] * 3)) == "base"
+
+
+def test_an_instant_command_is_left_as_it_is(capsys):
+    assert main(["tune", "--rounds", "1", "--", "true"]) == 0
+    text = capsys.readouterr().out
+    assert "no work on oneDNN" in text and "export" not in text
 
 
 def test_allocators_add_to_what_is_set(monkeypatch):

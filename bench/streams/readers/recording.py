@@ -17,6 +17,8 @@ def read(blocks: Iterator[Block], main: Collector) -> list[Stream]:
     own = Collector(main.name, main.limit, [])
     own.source, main.has_order = SOURCE, False
     for batch, names in jsonl.read(blocks, main.warnings):
+        if batch.framework in FRAMEWORKS and main.framework not in ("", batch.framework):
+            main.warnings.append(f"it was recorded from {batch.framework}, not {main.framework}")
         _add(own if batch.own else main, batch, names)
         if batch.crash:
             main.warnings.append(
@@ -32,7 +34,7 @@ def read(blocks: Iterator[Block], main: Collector) -> list[Stream]:
     own.warnings += main.warnings
     if not (main.lookups or main.runs):
         return [own.finish()]
-    main.name += f" ({FRAMEWORKS.get(main.framework, FRAMEWORKS['onednn']).title}'s own cache)"
+    main.name += f" (the lookups of {FRAMEWORKS.get(main.framework, FRAMEWORKS['onednn']).title})"
     return [own.finish(), main.finish()]
 
 

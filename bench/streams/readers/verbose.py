@@ -28,7 +28,11 @@ _MARKER = re.compile(f"({'|'.join(MARKERS)})_verbose,")
 _HEADER = re.compile(r"info,(?:oneDNN|DNNL|Intel(?:\(R\))? MKL-DNN) v\d")
 _RUNTIME = re.compile(r"info,cpu,runtime:(\w+)")
 _OPTION_WITH_COMMA = re.compile(r"(:-?\d+),(\d+(?:e[-+]\d+)?)(?=[ ,:;+'])")
+# The words that follow a space in a line, with the character before that.
+_WORD = re.compile(r"\d(?:src|wei|bia|dst|diff|ws|stats|beta)[_:]|.alpha:|.attr-")
+_QUOTE = re.compile("^(?:> ?)+", re.MULTILINE)
 _LONGEST_RECORD, _NARROWEST = 1 << 14, 40
+_MOST_LOST = 0.1
 
 #: Nothing of use, the operation, the primitive's identity, and the milliseconds.
 Event = tuple[str, str, str, str]
@@ -63,25 +67,39 @@ def _found(text: str) -> list[Event]:
 def events(text: str) -> tuple[list[Event], int]:
     """Return the lookups and executions, and how many more could not be read."""
     found = _found(text)
-    if len(found) == text.count("_verbose,") or len(found) == (count := len(_EVENT.findall(text))):
+    if len(found) == text.count("_verbose,"):
         return found, 0
-    lines = _unwrapped(text.split("\n"))
+    if (count := len(_EVENT.findall(text))) == len(found) > 0:
+        return found, 0
+    lines = _unwrapped(_QUOTE.sub("", text).split("\n"))
     mended = (x if LINE.search(x) else _OPTION_WITH_COMMA.sub(r"\1.\2", x) for x in lines)
     found = max(found, _found("\n".join(mended)), key=len)
     return found, max(count - len(found), 0)
 
 
 def _unwrapped(lines: list[str]) -> list[str]:
-    """Join what a terminal broke at its width. It may have dropped a space there."""
+    """Join what was broken at a terminal's width, or before a word. A space may have gone there."""
     width = max(len(line) for line in lines if "_verbose," in line)
     joined, last = list[str](), 0
     for line in lines:
-        if _NARROWEST <= width <= last + 1 <= width + 1 and "_verbose," not in line:
-            joined[-1] += " " * (width - last) + line
+        if "_verbose," in line or width < _NARROWEST or not joined:
+            joined.append(line)
+        elif last == width or _is_cut(joined[-1]):
+            joined[-1] += " " * _lacks_space(joined[-1], line, width - last) + line
         else:
             joined.append(line)
         last = len(line)
     return joined
+
+
+def _lacks_space(left: str, right: str, room: int) -> bool:
+    if left.endswith((" ", "-")):
+        return False
+    return room > 0 or (left[-1:].isalnum() and bool(_WORD.match(left[-1] + right)))
+
+
+def _is_cut(line: str) -> bool:
+    return len(line) < _LONGEST_RECORD and bool(_EVENT.search(line)) and not LINE.search(line)
 
 
 def _whole_records(blocks: Iterator[Block]) -> Iterator[str]:
@@ -122,6 +140,7 @@ def read(blocks: Iterator[Block], collector: Collector) -> Stream:
         if collector.has_enough():
             break
     if passed_over:
+        collector.is_partial = passed_over > _MOST_LOST * (passed_over + len(lookups) + len(runs))
         collector.warnings.append(
             f"{passed_over:,} of oneDNN's lines are cut or broken, and were passed over"
         )
