@@ -76,7 +76,7 @@ def _check(name: str, lengths: Sequence[int]) -> None:
         [median(run[at] for run in runs) for runs in zip(*rounds, strict=True)] for at in (0, 1)
     )
     measured = [c for c in tuned["candidates"] if c["peak_rss_bytes"] and not c["failure"]]
-    least = min([*(c["peak_rss_bytes"] for c in measured), peaks[0], peaks[2]])
+    least = min([*(c["peak_rss_bytes"] for c in measured), *peaks])
     rows = []
     for (who, exports), time, peak in zip(setups.items(), times, peaks, strict=True):
         setting = " ".join(f"{variable}={value}" for variable, value in exports.items())
@@ -91,6 +91,8 @@ def _check(name: str, lengths: Sequence[int]) -> None:
         _HEADER,
         rows,
     )
+    for dropped in (c for c in tuned["candidates"] if c["failure"]):
+        print(f"Dropped {dropped['name']}, because {dropped['failure']}")
 
 
 def check(sizes: Sizes, names: Sequence[str], count: int | None) -> None:
