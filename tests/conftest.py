@@ -11,6 +11,7 @@ from hypothesis import settings
 import primitive_cache as pc
 from primitive_cache.backends.cuda import backend as cuda
 from primitive_cache.backends.lookup import BACKENDS
+from primitive_cache.backends.onednn import plan
 from support import fake_cupy
 from support.devices import Backend
 
@@ -36,6 +37,20 @@ def cache():
     pc.set_default(fresh)
     yield fresh
     fresh.clear()
+
+
+@pytest.fixture
+def dirty_scratch(monkeypatch):
+    """Fill new scratch memory with NaN, so that a kernel which reads it before writing shows."""
+    allocate = plan.aligned_bytes
+
+    def dirty(nbytes):
+        block = allocate(nbytes)
+        block.fill(0xFF)
+        return block
+
+    monkeypatch.setattr(plan, "aligned_bytes", dirty)
+    monkeypatch.setattr(plan, "_shared", type(plan._shared)())  # No plan inherits a workspace.
 
 
 @pytest.fixture

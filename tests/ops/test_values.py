@@ -8,7 +8,10 @@ from support import fake_cupy, reference
 from support.cases import CASES, Draw, by_numpy, by_torch, convolution
 from support.devices import LAYOUTS, each_array
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Using padding='same'"),
+    pytest.mark.usefixtures("dirty_scratch"),
+]
 
 
 @pytest.fixture

@@ -106,9 +106,7 @@ def _plain(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc:
             d, desc = replace(d, src=src, window=window), None
     desc = desc or _direct(p, d, may_leak)
     if desc is None and any(d.window.before):  # AVX2's kernel refuses some paddings.
-        sizes, none = padded(d.window, d.src.shape[2:]), (0,) * len(d.window.before)
-        src = d.src.like(d.src.shape[:2] + sizes, order)
-        window = d.window._replace(before=none, after=none)
+        src, window = _unpadded(d.src, d.window)
         if desc := _direct(p, replace(d, src=src, window=window), may_leak):
             d = replace(d, src=_with_padding(p, d.src, src, d.window))
     if desc is not None:
@@ -137,6 +135,13 @@ def _as_one_row(d: Convolution) -> Convolution:
     return replace(d, window=window, epilogue=epilogue, **tensors)  # type: ignore[arg-type]
 
 
+def _unpadded(src: Tensor, window: Window) -> tuple[Tensor, Window]:
+    """Return the form of an input that holds its padding, and the window to slide over that."""
+    sizes, none = padded(window, src.shape[2:]), (0,) * len(window.before)
+    whole = src.like(src.shape[:2] + sizes, channels_last(src.ndim))
+    return whole, window._replace(before=none, after=none)
+
+
 def _with_padding(p: Program, src: Tensor, like: Tensor, window: Window) -> Tensor:
     inside = whole = p.temporary(like, channels_last(src.ndim))
     for axis, before in enumerate(window.before, start=2):
@@ -161,7 +166,7 @@ def _forward(
         *geometry(d.window),
         post_ops=post_ops(p, d.epilogue, d.epilogue.residual),
     )
-    return quirks.for_convolution(desc, d.weight, d.window, is_blocked, may_leak)
+    return quirks.for_convolution(desc, d.src, d.weight, d.window, is_blocked, may_leak)
 
 
 def _direct(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc | None:
@@ -223,7 +228,7 @@ def _transposed(p: Program, d: Convolution) -> None:
         args = layout(reached), p.any_layout(weight), layout(d.src), *geometry(d.window), None
         kind = "convolution_backward_data", Alg.convolution_direct
         return lambda: quirks.for_convolution(
-            PrimitiveDesc(p.lib, *kind, *args), d.weight, d.window
+            PrimitiveDesc(p.lib, *kind, *args), reached, d.weight, d.window
         )
 
     if reached.size:
@@ -235,6 +240,9 @@ def _transposed(p: Program, d: Convolution) -> None:
 
 def weight_gradient(p: Program, d: WeightGradient) -> None:
     weight = _grouped(d.dst, d.groups)
+    if quirks.spoils_gradient(d.dst, d.window):
+        src, window = _unpadded(d.src, d.window)
+        d = replace(d, src=_with_padding(p, d.src, src, d.window), window=window)
 
     def chooser(layout: Layout) -> Chooser:
         args = (
@@ -246,7 +254,7 @@ def weight_gradient(p: Program, d: WeightGradient) -> None:
         )
         kind = "convolution_backward_weights", Alg.convolution_direct
         return lambda: quirks.for_convolution(
-            PrimitiveDesc(p.lib, *kind, *args, None), d.dst, d.window
+            PrimitiveDesc(p.lib, *kind, *args, None), d.src, d.dst, d.window
         )
 
     desc = best(map(chooser, _layouts(p, d.src.ndim)))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from operator import lt
 
 from primitive_cache.backends.assembly import Assembly
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.backends.onednn.lowering.leaks import leaking_names
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.tensors import Tensor, channels_last
-from primitive_cache.ir.windows import WIDEST_EDGE, Window
+from primitive_cache.ir.windows import WIDEST_EDGE, Window, reaches
 
 _WIDEST_UNROLLED = 256
 _WIDEST_STRIDE = 64
@@ -53,24 +55,45 @@ def _leak_test(desc: PrimitiveDesc) -> Callable[[str], bool]:
 
 def for_convolution(
     desc: PrimitiveDesc,
+    maps: Tensor,
     weight: Tensor,
     window: Window,
     is_blocked: bool = False,
     may_leak: bool = False,
 ) -> PrimitiveDesc:
-    """`is_blocked` says that oneDNN lays the maps out, so that they are reordered anyway."""
+    """The window slides over `maps`. With `is_blocked`, oneDNN lays them out as it likes."""
     tests = [] if may_leak else [_leak_test(desc)]
     # On channels-last data whose channels do not fill whole vectors, the 1x1 kernels give wrong
     # results or write out of bounds, in 3.13 as in 3.2: in the weight gradient of a strided
     # convolution, and in bfloat16.
     if any(n % 16 for n in weight.shape[:2]) and (max(window.stride) > 1 or weight.itemsize == 2):
         tests.append(lambda name: name.startswith("jit") and "1x1" in name)
+    if weight.itemsize == 2:
+        tests.append(partial(_fails_in_bfloat16, desc.kind, maps, window))
     # Row-major maps reorder much faster to the blocked layouts of the older kernels.
     if is_blocked and weight.dtype == "float32":
         tests.append(lambda name: "brg" in name)
     if max(window.stride) > _WIDEST_STRIDE:  # Its scratchpad grows with the stride's square.
         tests.append(lambda name: name.startswith("brgconv_strided"))
     return _skip(desc, *tests)
+
+
+def _fails_in_bfloat16(kind: str, maps: Tensor, window: Window, name: str) -> bool:
+    """These kernels give wrong results or crash."""
+    is_gradient = kind == "convolution_backward_weights"
+    if is_gradient and "amx" in name:
+        return True
+    if not name.startswith("jit"):
+        return "brg" in name and any(map(lt, maps.shape[2:], reaches(window)))
+    if is_gradient:
+        return max(window.dilation) > 1
+    return "amx" in name and ("1x1" in name or maps.ndim == 5)
+
+
+def spoils_gradient(weight: Tensor, window: Window) -> bool:
+    """Whether the kernels for a weight's gradient may read other memory in place of the padding."""
+    pads = list(map(max, window.before, window.after))
+    return any(pads) if weight.itemsize == 2 else len(pads) == 3 and pads[0] > 0
 
 
 def for_pooling(desc: PrimitiveDesc, window: Window) -> PrimitiveDesc:
