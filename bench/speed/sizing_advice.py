@@ -45,9 +45,12 @@ def _python(framework: str) -> str:
 
 def _ours(*words: str, **variables: str) -> str:
     command, environment = [sys.executable, "-m", "primitive_cache"], child_environment(**variables)
-    return subprocess.run(
-        [*command, *words], env=environment, capture_output=True, text=True, check=True
-    ).stdout
+    done = subprocess.run(
+        [*command, *words], env=environment, capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        raise OSError(f"{words[0]} exited with {done.returncode}:\n{done.stderr}")
+    return done.stdout
 
 
 def _advice(framework: str, command: list[str], **variables: str) -> Any:
