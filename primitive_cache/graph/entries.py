@@ -32,9 +32,6 @@ _FEWEST_BITS, _SMALL_SIDE = 3, 128
 _MANY_FILTERS = 6
 _MEMORY_IN_CALLS = 3  # An exact plan also takes memory, which is worth the time of so many calls.
 
-#: An input's shape, its strides in elements, and its dtype. None for a mask that is left out.
-Form = tuple[Dims, Dims, str] | None
-
 
 class Plan:
     """A schedule, with what a call must give it."""
@@ -156,7 +153,10 @@ def _rounded(form: Tensor, bits: int) -> Tensor:
 
 
 def find(options: tuple[Any, ...]) -> Entry:
-    """Return the entry for a graph's text, the sizes that it names, and each input's `Form`."""
+    """Return the entry for a graph's text, the sizes that it names, and each input's form.
+
+    A form is a shape, its strides in elements and a dtype, or None for a mask that is left out.
+    """
     store, key = current(), (OPERATOR, options, library.load().team_size(), (), None)
     entry: Entry = store.find(key) or _create(store, Key(*key))
     return entry

@@ -77,9 +77,6 @@ class MemoryDesc:
             self._lib, self._lib.new("memory_desc", "memory_desc_permute_axes", self, swap)
         )
 
-    def equals(self, other: MemoryDesc) -> bool:
-        return bool(self._lib.quick.dnnl_memory_desc_equal(self, other))
-
     def _number(self, query: Query) -> int:
         result = c_int()
         self._lib.call("memory_desc_query", self, query, byref(result))
