@@ -149,7 +149,7 @@ os.execv(sys.executable, {second!r})"""
 
 def test_the_files_of_processes_that_ended_are_closed(tmp_path):
     code = f"""
-import psutil
+import contextlib, psutil
 pc.stats()
 for n in range(5):
     if not os.fork():
@@ -158,11 +158,16 @@ for n in range(5):
     os.wait()
 deadline, parent = time.monotonic() + 30, f"/proc/{{os.getppid()}}/fd"
 def held():
-    return sum(".jsonl" in os.path.realpath(f"{{parent}}/{{name}}") for name in os.listdir(parent))
+    count = 0
+    for name in os.listdir(parent):
+        with contextlib.suppress(FileNotFoundError):  # It was closed meanwhile.
+            count += ".jsonl" in os.readlink(f"{{parent}}/{{name}}")
+    return count
 while open({str(path := tmp_path / "run")!r}).read().count("lookups") < 5 or held() > 1:
     assert time.monotonic() < deadline
     time.sleep(0.01)"""
-    assert command("record", "-o", path, "--", *ours(code)).returncode == 0
+    done = command("record", "-o", path, "--", *ours(code))
+    assert done.returncode == 0, done.stderr.decode()
     assert len(readers.read(path)) == 5
 
 
