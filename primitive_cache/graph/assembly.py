@@ -161,6 +161,10 @@ class Assembly:
             if tensor and (life := self._lives.get(tensor.slot)):
                 life[2] = len(self._steps) - 1
 
+    def add(self, d: Descriptor, inputs: Sequence[Tensor | None], dst: Tensor) -> None:
+        """Add a step that other plans of these sizes share."""
+        self.run([(self.part(d, partial(compile_exact, d, d.dst)), {})], inputs, dst)
+
     def copy(self, src: Tensor, dst: Tensor) -> None:
         is_large = dst.nbytes >= _LARGE_COPY or src.dtype != dst.dtype
         if not (self.is_exact or is_large) or not src.unbroadcast().is_regular:

@@ -1,7 +1,8 @@
-"""Keep NaN from getting lost.
+"""Keep NaN from getting lost, and from spreading.
 
-oneDNN's ReLU, clamp, maximum and max pooling turn NaN into a number. So a graph with one of them
-runs only on values that make none: far from overflow, and so neither infinite nor NaN.
+oneDNN's ReLU, clamp, maximum and max pooling turn NaN into a number, and Winograd's convolution
+spreads it. So a graph with one of them runs only on values that make none: far from overflow, and
+so neither infinite nor NaN.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.schedule import Frame
 from primitive_cache.errors import RefusalError
-from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Row, rows_of
+from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Row, patch_of, rows_of
 from primitive_cache.ir.tensors import Tensor
 
 #: The square of this is still finite.
@@ -38,7 +39,7 @@ def watched(text: str) -> dict[int, float]:
     rows, least = rows_of(text), dict[int | None, float]()
     for number, row in reversed(list(enumerate(rows))):
         kind = _kind(row)
-        if kind not in _LOSING and number not in least:
+        if kind not in _LOSING and number not in least and not patch_of(row, rows):
             continue
         for at, source in enumerate(row.inputs):
             is_masking = kind == "softmax" or (kind == "attention" and at == 3)

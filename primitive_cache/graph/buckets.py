@@ -1,7 +1,8 @@
 """Let one plan serve 2-d maps of many sizes, by running it on maps that are rounded up.
 
 What lies past a map's true *extent* never reaches a true output, but for the border that a padded
-window reads. That is filled before each such window.
+window reads. That is filled before each such window. Winograd's convolution mixes what it reads, so
+all past the extent is filled for it.
 """
 
 from __future__ import annotations

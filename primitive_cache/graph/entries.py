@@ -48,6 +48,8 @@ class Plan:
         planner, rows = Planner(supply, is_exact, maps), rows_of(text)
         planner.plan(text, forms, sizes)
         self.schedule, self.wanted = planner.finish()
+        if maps:
+            self.schedule.bind_at_once()
         self.inputs = {n: t for n, t in planner.ends.items() if rows[n].op == "input"}
         self.outputs = {n: t for n, t in planner.ends.items() if rows[n].op == "output"}
         self.parts, self.work, self.loss = planner.parts, planner.work, planner.loss

@@ -9,10 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from primitive_cache.ir import winograd
+from primitive_cache.ir.key import Geometry
+from primitive_cache.ir.tensors import Dims
+from primitive_cache.ops.convolution import read_filter
+
 #: The operator in the key of a graph's entry.
 OPERATOR = "graph"
 VIEWS = "reshape", "expand", "permute", "slice", "select"
 PRODUCTS = "linear", "convolution"
+#: The option of a weight whose packed copy is the only one in memory.
+FROZEN = "frozen"
 
 
 @dataclass(eq=False)
@@ -71,7 +78,7 @@ def as_text(nodes: Sequence[Node]) -> str:
         (
             node.op,
             [source and numbers[node] - numbers[source] for source in node.inputs],
-            (node.shape, node.dtype) if node.op == "weight" else node.options,
+            (node.shape, node.dtype, *node.options) if node.op == "weight" else node.options,
         )
         for node in nodes
     ]
@@ -90,3 +97,14 @@ def rows_of(text: str) -> tuple[Row, ...]:
             raise ValueError("a row reads one that does not come before it")
         rows.append(Row(op, tuple(back and len(rows) - back for back in distances), options))
     return tuple(rows)
+
+
+def patch_of(row: Row, rows: tuple[Row, ...]) -> Dims | None:
+    """Return a row's patch if Winograd's method may compute it. Frozen weights must not grow."""
+    if row.op != "convolution" or row.inputs[1] is None:
+        return None
+    (shape, dtype, *marks), geometry = rows[row.inputs[1]].options, row.options[0]
+    if dtype != "float32" or FROZEN in marks or Geometry(*geometry).output_padding is not None:
+        return None
+    form = read_filter(shape, geometry)
+    return winograd.patch_for(shape, form.window, form.groups)

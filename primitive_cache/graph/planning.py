@@ -19,10 +19,10 @@ from primitive_cache.backends.onednn.schedule import Frame
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.dispatch.rules import OPERATORS, Output
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.graph import bounds, buckets, groups, views
+from primitive_cache.graph import bounds, buckets, groups, patches, views
 from primitive_cache.graph.assembly import Assembly, Piece, in_slots
 from primitive_cache.graph.buckets import Maps
-from primitive_cache.graph.nodes import VIEWS, rows_of
+from primitive_cache.graph.nodes import VIEWS, patch_of, rows_of
 from primitive_cache.ir import descriptors as ds
 from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, channels_last
@@ -66,17 +66,20 @@ class Planner(Assembly, Supply):
         self._maps = maps
         self._known: dict[Any, Any] = {}
         self._borders: dict[int, tuple[Dims, float]] = {}
+        #: For each slot, the last row that reads a value in it, of the values so far.
+        self._last_read: dict[int, int] = {}
 
     def plan(self, text: str, forms: Sequence[Tensor | None], sizes: Dims) -> None:
         values: Values = []
         rows, inputs, watched = rows_of(text), iter(forms), bounds.watched(text)
-        self._last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
+        self._rows = rows
+        last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
         for self._number, row in enumerate(rows):
             self._row, least = row, watched.get(self._number)
             operands: Values = [None if n is None else values[n] for n in row.inputs]
             value: Value | None = None
             if row.op == "weight":
-                value = Value(self.weight(*row.options, least))  # type: ignore[call-arg]
+                value = Value(self.weight(row.options[0], row.options[1], least))
             elif row.op == "input":
                 value = self._input(next(inputs))
             elif row.op == "output":
@@ -88,6 +91,9 @@ class Planner(Assembly, Supply):
                 value = OPERATIONS[row.op](self, operands, *row.options)
             if value and least is not None and row.op != "weight":
                 self.act(partial(bounds.check, value.tensor.unbroadcast(), least), value.tensor)
+            if value:
+                slot, last = value.tensor.slot, last_use.get(self._number, 0)
+                self._last_read[slot] = max(self._last_read.get(slot, 0), last)
             values.append(value)
 
     def _extent(self, number: int | None) -> int | None:
@@ -135,10 +141,12 @@ class Planner(Assembly, Supply):
 
     def _fill_border(self, value: Value) -> None:
         window = self._maps and self._maps.windows.get(self._number)
-        source = self._row.inputs[0]
-        if not window or not any(window.after) or source is None:
+        if not window or (source := self._row.inputs[0]) is None:
             return
-        border = window.after, -math.inf if self._row.op == "max_pool" else 0.0
+        depth = value.tensor.shape[2:] if patch_of(self._row, self._rows) else window.after
+        if not any(depth):
+            return
+        border = depth, -math.inf if self._row.op == "max_pool" else 0.0
         if self._borders.get(source) != border:
             self._borders[source] = border
             extent: Any = self._extent(source)
@@ -270,6 +278,8 @@ class Planner(Assembly, Supply):
         if residual:
             self._require_alike(self._number, self._row.inputs[3])
         options = "convolution", activation, geometry, None, True, False
+        if result := self._by_patches(values, options):
+            return result
         if blocked := self._blocked(x, weight.tensor, bias and bias.tensor, residual, options):
             return blocked
         order = channels_last(x.tensor.ndim) if x.tensor.ndim == geometry[0] + 2 else None
@@ -277,6 +287,36 @@ class Planner(Assembly, Supply):
         return Value(
             self.apply(_product, [src, weight.tensor, bias and bias.tensor, addend], *options)
         )
+
+    def _is_spent(self, residual: Value, x: Value) -> bool:
+        """Whether a convolution of `x` may write its sum over the residual."""
+        slot = residual.tensor.slot
+        is_last = self._last_read[slot] == self._number and slot != x.tensor.slot
+        return is_last and self.is_own(residual.tensor)
+
+    def _by_patches(self, values: Values, options: Any) -> Value | None:
+        x, weight, bias, residual = values
+        patch, order = patch_of(self._row, self._rows), channels_last(4)
+        if (
+            not patch
+            or x.tensor.ndim != 4
+            or any(v and v.tensor.dtype != "float32" for v in values)
+        ):
+            return None
+        forms = in_slots([v and v.tensor.like(v.tensor.shape) for v in values])
+        if (key := ("patches", forms, options)) not in self._known:
+            self._known[key] = _product(Output("float32", None, OneDnn.max_bytes), *forms, *options)
+        if not patches.pays(self, d := self._known[key]):
+            return None
+        src = self.dense(self.plain(x), order)
+        dst = residual and self.plain(residual)
+        is_copy = residual and residual.lanes
+        if not (dst and dst.is_dense(order) and (is_copy or self._is_spent(residual, x))):
+            addend, dst = dst, self.temporary(d.dst, order)
+            if addend:
+                self.copy(addend, dst)
+        patches.convolve(self, d, patch, src, weight.tensor, bias and bias.tensor, dst)
+        return Value(dst.like(dst.shape, order))
 
     def _blocked(
         self, x: Value, weight: Tensor, bias: Tensor | None, residual: Value | None, options: Any
@@ -305,8 +345,7 @@ class Planner(Assembly, Supply):
         if residual is None:
             dst = Value(self.temporary(result), lanes)
         else:  # The sum overwrites it.
-            is_needed = self._last_use[self._row.inputs[3]] > self._number or residual is x
-            dst = self.in_blocks(residual, lanes, is_copied=is_needed)
+            dst = self.in_blocks(residual, lanes, is_copied=not self._is_spent(residual, x))
         self.run(pieces, [src, weight, bias], dst.tensor)
         return dst
 

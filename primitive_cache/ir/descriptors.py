@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.taps import Tap, keeps
-from primitive_cache.ir.tensors import Tensor
+from primitive_cache.ir.tensors import Dims, Tensor
 from primitive_cache.ir.windows import Window, shrinking_first
 
 
@@ -86,6 +86,38 @@ class BlockedConvolution(Descriptor):
 
     plain: Convolution
     lanes: int
+
+
+@dataclass(frozen=True)
+class ToPoints(Descriptor):
+    """The first step of `winograd`: from channels-last maps to (down, across, patches, channels).
+
+    `patch` counts a patch's outputs, and `counts` the patches. What they cover outside the maps is
+    0, of which `before` lies above and to the left.
+    """
+
+    src: Tensor
+    patch: Dims
+    counts: Dims
+    before: Dims
+
+
+@dataclass(frozen=True)
+class PointProducts(Descriptor):
+    """Its second step. `weight` stands for the 3x3 filter, which is supplied packed."""
+
+    src: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class FromPoints(Descriptor):
+    """Its last step. With `is_added`, `dst` holds a residual beforehand."""
+
+    src: Tensor
+    is_added: bool
+    activation: Activation | None
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,10 @@ def _move(tensors: list[Tensor], storage: Any) -> None:
             t.data = t.new_empty(0).set_(storage, t.storage_offset(), t.shape, t.stride())
 
 
+def is_frozen(tensor: Tensor) -> bool:
+    return tensor.untyped_storage() in _mappings
+
+
 def releaser(tensor: Tensor) -> Callable[[], object]:
     """Return what gives a frozen tensor's pages back, once it has been read."""
     return _mappings.get(tensor.untyped_storage(), tuple)

@@ -13,8 +13,8 @@ from torch import Tensor, fx, nn
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.errors import RefusalError
 from primitive_cache.graph import fusion
-from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Node, as_text
-from primitive_cache.torch import expansion, reading, rewriting
+from primitive_cache.graph.nodes import FROZEN, PRODUCTS, VIEWS, Node, as_text
+from primitive_cache.torch import expansion, freezing, reading, rewriting
 from primitive_cache.torch.emitting import Emitter
 from primitive_cache.torch.reading import dtype_of, example, name_of, shape_of, storage, symbols_of
 from primitive_cache.torch.report import Report
@@ -53,6 +53,7 @@ class Partition:
         self._symbols: dict[Any, Any] = {}
         self._views = Views()
         self._open = Stretch()
+        self._is_frozen = False
         for node, value in zip(graph.find_nodes(op="placeholder"), examples, strict=True):
             self._take_in(node, value)
         self._context = self._out.graph.call_function(self._loader, ())
@@ -66,6 +67,7 @@ class Partition:
             is_held = isinstance(value, nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
             if is_held and type(value) in (Tensor, nn.Parameter) and not value.is_inference():
                 node.meta["is_fixed"] = self._is_steady(node)
+                self._is_frozen |= node.meta["is_fixed"] and freezing.is_frozen(value)
         elif getattr(size := reading.size_of(node), "is_Symbol", False):
             self._symbols[size] = new
 
@@ -220,6 +222,9 @@ class Partition:
         inputs = [builder.nodes[node] for node in builder.inputs]
         nodes, notes = fusion.fuse([*inputs, *builder.nodes.values(), *results])
         self._report.fused(notes)
+        for fused in nodes:
+            if self._is_frozen and fused.op == "convolution":
+                fused.inputs[1].options = (FROZEN,)
         for given in builder.nodes:
             if isinstance(given, Fixed) and len(shape_of(given.node)) > 1:
                 self._report.saw(given.node.name, example(given.node).numel(), None)

@@ -1,9 +1,11 @@
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import nn
 
 import primitive_cache as pc
+from primitive_cache.backends.onednn.block import block
 from primitive_cache.caching import events
 from primitive_cache.graph import nodes
 
@@ -64,6 +66,12 @@ def steps(model, *inputs):
     with running() as names, torch.no_grad():
         model(*(x.clone() for x in inputs))
     return " ".join(names)
+
+
+def poison():
+    """Fill the thread's block with NaN."""
+    block.reserve(1 << 20)
+    np.frombuffer(block._memory, np.uint8)[:] = 255
 
 
 def trained(model):

@@ -7,7 +7,6 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,7 +14,6 @@ from torch.nn import functional
 
 import primitive_cache as pc
 from primitive_cache.backends.onednn.backend import OneDnn
-from primitive_cache.backends.onednn.block import block
 from primitive_cache.caching.context import current
 from primitive_cache.graph import nodes
 from primitive_cache.ir.key import Key
@@ -23,7 +21,7 @@ from primitive_cache.recordings import keys
 from primitive_cache.recordings.writer import Writer
 from primitive_cache.torch import optimize, summary
 from support.__init__ import python
-from support.torches import assert_same, compare, steps, trained
+from support.torches import assert_same, compare, poison, steps, trained
 
 
 class Maps(nn.Module):
@@ -42,11 +40,6 @@ class Maps(nn.Module):
         y = y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid()
         y = self.mix(torch.cat([y, functional.avg_pool2d(y, 3, 1, 1)], 1))
         return y, functional.adaptive_avg_pool2d(y, 1)
-
-
-def poison():
-    block.reserve(1 << 20)
-    np.frombuffer(block._memory, np.uint8)[:] = 255
 
 
 @pytest.mark.parametrize("width", [16, 6])

@@ -117,9 +117,11 @@ class Program(Assembly):
         desc = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
         self.add_as_it_is(desc, {Arg.SRC: src, Arg.DST: dst})
 
-    def packed(self, weight: Tensor, layout: MemoryDesc) -> Buffer:
+    def packed(
+        self, weight: Tensor, layout: MemoryDesc, kind: type[WeightLayout] | None = None
+    ) -> Buffer:
         """Ask the layer that owns `weight` to supply it in `layout`."""
-        self._packing = WeightLayout(self.lib, weight, layout)
+        self._packing = (kind or WeightLayout)(self.lib, weight, layout)
         return Buffer(layout, weight.slot)
 
     def finish(self, dst: Tensor) -> OneDnnPlan:

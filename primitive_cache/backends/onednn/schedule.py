@@ -225,6 +225,10 @@ class Schedule:
         self.nbytes = _STEP_BYTES * len(steps) + _BOUND_STEP_BYTES * primitives
         self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
 
+    def bind_at_once(self) -> None:
+        """Hear that this schedule will run often."""
+        self._unbound_calls = 0
+
     def run(
         self, given: Sequence[int], weights: Sequence[int], sizes: Any, frame: Frame | None = None
     ) -> None:

@@ -14,6 +14,7 @@ from primitive_cache.backends.onednn.lowering import (
     pooling,
     reduction,
     resampling,
+    winograd,
 )
 from primitive_cache.backends.onednn.program import Program
 from primitive_cache.ir import descriptors
@@ -25,6 +26,9 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     descriptors.Binary: pointwise.binary,
     descriptors.Convolution: convolution.convolution,
     descriptors.BlockedConvolution: convolution.blocked,
+    descriptors.ToPoints: winograd.to_points,
+    descriptors.PointProducts: winograd.products,
+    descriptors.FromPoints: winograd.from_points,
     descriptors.Attention: matmul.attention,
     descriptors.WeightGradient: convolution.weight_gradient,
     descriptors.Linear: matmul.linear,

@@ -1,0 +1,140 @@
+"""3x3 convolutions by Winograd's method, beside PyTorch's in float64."""
+
+import copy
+import gc
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import primitive_cache as pc
+from primitive_cache.caching.context import current
+from primitive_cache.graph import patches
+from primitive_cache.torch import optimize, summary
+from support.torches import compare, poison, trained
+
+
+def kinds():
+    return {type(key[1]).__name__ for key in current().parts.by_key}
+
+
+@pytest.fixture
+def _at_any_size(monkeypatch):
+    monkeypatch.setattr(patches, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(patches, "_BAND_BYTES", 0)
+    monkeypatch.setattr(patches, "_FEWEST_PATCHES", 100)
+
+
+@pytest.mark.usefixtures("_at_any_size")
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "padding", "bias"),
+    [(48, 50, 1, True), (51, 48, 0, False), (130, 128, (0, 1), True), (260, 256, (1, 0), True)],
+)
+def test_every_size_is_as_close_as_documented(inputs, outputs, padding, bias):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=padding, bias=bias)).eval()
+    fast, exact = optimize(model), copy.deepcopy(model).double()
+    longest = 70 if inputs < 100 else 40
+    sides = st.integers(3, longest) | st.integers(3, 9)
+
+    @given(st.sampled_from([2, 3, 5]), sides, sides)
+    def check(count, height, width):
+        pc.set_default(pc.PrimitiveCache())
+        x = torch.randn(count, inputs, max(height, 4), max(width, 4))
+        with torch.no_grad():
+            expected = exact(x.double())
+            for _ in range(2):
+                poison()
+                assert (fast(x) - expected).abs().max() < 1e-5 * expected.abs().max()
+        assert "PointProducts" in kinds() and "Convolution" not in kinds()
+
+    check()
+
+
+class Blocks(nn.Module):
+    """Residuals that may be overwritten, and others: an input, one read later, and a viewed one."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(48, 48, 3, padding=1) for _ in range(7))
+        self.norm, self.thin = nn.BatchNorm2d(48), nn.Conv2d(48, 48, 1)
+
+    def forward(self, x):
+        a, b, c, d, e, f, g = self.convs
+        first = (self.norm(a(self.thin(x))) + x).relu()
+        second = functional.silu(b(first) + first)
+        view = second[:, :5]
+        third = d(c(second)) + second
+        pooled = functional.max_pool2d(third, 5, 1, 2)
+        fourth = f(e(third)) + pooled
+        return g(fourth) + first, view * 2
+
+
+@pytest.mark.usefixtures("_at_any_size")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("size", [(2, 2), (13, 70), (45, 38)])
+def test_a_residual_is_overwritten_only_when_nothing_reads_it(layout, size):
+    torch.manual_seed(0)
+    fast = optimize(model := trained(Blocks()))
+    for _ in range(2):
+        compare(fast, model, torch.randn(2, 48, *size).contiguous(memory_format=layout), ours=8)
+    assert "PointProducts" in kinds()
+
+
+class Pooled(nn.Module):
+    """The pooling leaves -inf past the true size, further out than the filter reaches."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(48, 48, 3, padding=1) for _ in range(3))
+
+    def forward(self, x):
+        first, second, third = self.convs
+        y = first(x)
+        pooled = functional.max_pool2d(y, 7, 1, 3)
+        return second(y) + third(pooled)
+
+
+def test_a_buckets_border_stays_out_of_the_patches():
+    fast, draw = optimize(model := Pooled().eval()), random.Random(0).randint
+    for _ in range(20):
+        poison()
+        compare(fast, model, torch.randn(1, 48, draw(25, 48), draw(25, 48)), ours=3)
+    assert "PointProducts" in kinds()
+    assert len({current().find(key).plan for key in list(current().slots)}) <= 5
+
+
+def wide():
+    return nn.Sequential(nn.Conv2d(64, 64, 3, padding=1)).eval()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_nan_and_infinity_reach_no_further_than_the_filter(value):
+    fast, x = optimize(model := wide()), torch.randn(1, 64, 20, 20)
+    x[0, 0, 6, 6] = value
+    compare(fast, model, x, ours=0)
+    assert "a value is NaN" in summary(fast)
+
+
+@pytest.mark.parametrize(
+    ("freeze", "side", "copies"), [(False, 20, 4), (False, 4, 1), (True, 20, 1)]
+)
+def test_weights_grow_only_where_it_pays_and_never_when_frozen(freeze, side, copies):
+    gc.collect()
+    before, model = pc.memory().weights.current, wide()
+    compare(fast := optimize(model, freeze=freeze), model, torch.randn(1, 64, side, side), ours=1)
+    packed = pc.memory().weights.current - before
+    assert packed == pytest.approx(copies * fast[0].weight.nbytes, rel=0.01)
+
+
+def test_an_update_reaches_the_transformed_weights():
+    fast, x = optimize(model := wide()), torch.randn(1, 64, 20, 20)
+    for _ in range(2):
+        compare(fast, model, x, ours=1)
+        for each in (fast, model):
+            each[0].weight.detach().mul_(-2)
+    assert "PointProducts" in kinds()
