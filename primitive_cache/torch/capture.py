@@ -50,6 +50,7 @@ class CapturedForward:
     def _forget(self) -> None:
         self._function: Callable[..., Any] | None = None
         self._captured: Callable[..., Any] | None = None
+        self._find: Callable[..., Any] | None = None
         self._captures = self._unused = self._waited = 0
         #: Why nothing more is captured.
         self._failure = ""
@@ -86,6 +87,9 @@ class CapturedForward:
         elif _drops_padding(module) and _has_padding(*args, **kwargs):
             self.report.fell_back("TransformerEncoder leaves out padded positions itself")
         elif IS_AVAILABLE:
+            if self._find and _is_dynamo_on() and (function := self._find(module, args, kwargs)):
+                self._unused = 0
+                return function(module, args, kwargs)
             if self._captured and (result := self._captured(module, args, kwargs)) is not _MISS:
                 self._unused = 0
                 return result
@@ -130,12 +134,14 @@ class CapturedForward:
         return "a module in it has hooks" if any(map(guards.has_foreign_hooks, inner)) else ""
 
     def _capture(self, args: Any, kwargs: Any) -> Any:
+        from primitive_cache.torch.shortcuts import Shortcuts
+
         if self._function is None:
             # Dynamo keeps its graphs with the code and the globals. These go with this object.
             self._function = types.FunctionType(_call.__code__.replace(), globals().copy())
         elif self._captured and (result := self._captured(self.module, args, kwargs)) is not _MISS:
             return result  # Another thread has captured it meanwhile.
-        if torch._dynamo.config.disable or torch._dynamo.eval_frame._stance.stance != "default":
+        if torch._dynamo.config.disable or not _is_dynamo_on():
             return _MISS
         start = perf_counter()
         compiled = torch.compile(self._function, backend=_lower, fullgraph=True, dynamic=True)
@@ -145,6 +151,7 @@ class CapturedForward:
         ):
             result = compiled(self.module, args, kwargs)
         self._captured = self._captured or torch._dynamo.run(self._function)
+        self._find = self._find or Shortcuts(self._function).find
         self._captures, self._unused, self._waited = self._captures + 1, self._unused + 1, 0
         if gc.isenabled() and perf_counter() - start > _LONG_CAPTURE:
             gc.collect()  # Or else a later request would stall over what Dynamo left behind.
@@ -162,6 +169,10 @@ def _lower(module: Any, examples: list[Any]) -> Callable[..., Any]:
 
     thin_guards()
     return lowered(module, examples, _current.report)
+
+
+def _is_dynamo_on() -> bool:
+    return bool(torch._dynamo.eval_frame._stance.stance == "default")
 
 
 def _is_from_capture(error: Exception) -> bool:

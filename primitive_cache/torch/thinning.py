@@ -1,16 +1,20 @@
-"""Drop those of Dynamo's guards that cannot change an answer. Each call checks all the others."""
+"""Drop those of Dynamo's guards that cannot change an answer, and add one that it lacks."""
 
 from __future__ import annotations
 
+import inspect
 import re
 from typing import Any
 
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from primitive_cache.torch.replacement import LayerForward
 
 # Gradients are off. And a hook in one of the others is also in `_forward_hooks` or its like.
 _IDLE_HOOKS = re.compile(r"\._(backward_(pre_)?hooks|forward_(pre_)?hooks_with_kwargs)$")
+_CHILD = re.compile(r"L\['module'\](\._modules\['[^']*'\])+")
 _OF_CLASS = re.compile(r"type\((L\['module'\][^()]*)\)(.*)")
 _OF_FORWARD = re.compile(r"(?:type\()?(L\['module'\][^()]*\.forward)(?:\.module|\)\.__call__)?")
 
@@ -34,6 +38,12 @@ def thin_guards() -> None:
             return is_new
         return True
 
+    # Dynamo takes a module's class for proof of its `forward`, but programs patch that.
+    for guard in list(guards):
+        is_child = guard.create_fn_name() == "TYPE_MATCH" and _CHILD.fullmatch(guard.name)
+        if is_child and inspect.isfunction(getattr(type(value(guard.name)), "forward", None)):
+            source = AttrSource(TypeSource(guard.originating_source), "forward")
+            guards.add(source.make_guard(GuardBuilder.CLOSURE_MATCH))
     kept = [guard for guard in guards if is_needed(guard.name, guard.create_fn_name())]
     guards.clear()
     guards.update(kept)  # type: ignore[arg-type]

@@ -11,3 +11,9 @@ collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["*"]
 def early_binding(monkeypatch):
     """So that two calls of a plan take both of its ways."""
     monkeypatch.setattr(schedule, "_UNBOUND_CALLS", 1)
+
+
+@pytest.fixture(autouse=True)
+def early_shortcuts(monkeypatch):
+    """So that the third call of a model takes one."""
+    monkeypatch.setattr("primitive_cache.torch.shortcuts._FIRST_WAIT", 0)

@@ -1,0 +1,174 @@
+"""Check a graph's guards in bulk, and run it without Dynamo's frame evaluation.
+
+Dynamo walks a tree of thousands of guards at each call, after the weights have pushed it out of the
+CPU's caches. But most guards must hold as long as the model consists of the very same objects, and
+a few flat lists tell that much sooner. Whenever they do not, Dynamo decides.
+"""
+
+from __future__ import annotations
+
+import gc
+import operator
+import re
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._C._dynamo.guards import DictGuardManager, TensorGuards
+
+_FIRST_WAIT = 8  # The calls until a shortcut is made. Each that fails doubles them.
+_BY_IDENTITY = "ID_MATCH", "NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH", "NOT_NONE"
+_ATTRIBUTES = {
+    "GetGenericDict": "__dict__",
+    "Code": "__code__",
+    "Closure": "__closure__",
+    "FuncDefaults": "__defaults__",
+    "FuncKwDefaults": "__kwdefaults__",
+    "TypeMRO": "__mro__",
+}
+_ACCESSOR = re.compile(r"(\w+)GuardAccessor(?:\(('?)([\w.]+)\2\))?")
+#: The guards on whether a name is there: how to read the name, and what tests for it.
+_PRESENCE: dict[str, tuple[re.Pattern[str], Callable[..., bool]]] = {
+    "DICT_CONTAINS": (re.compile(r"(?:not )?___dict_contains\('(\w+)', "), dict.__contains__),
+    "NO_HASATTR": (re.compile(r"not hasattr\([^#]*, '(\w+)'\) *(?:#|$)"), hasattr),
+}
+_HEAP_TYPE = 1 << 9  # Only an instance of such a class can change its class.
+
+
+class _Facts:
+    """Calls that must go on returning the same objects, and tensors that must keep their form."""
+
+    def __init__(self) -> None:
+        self._rows: dict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
+        self._tensors: dict[int, torch.Tensor] = {}
+        #: The sources of the managers that these facts stand in for, and of the others.
+        self.sources: dict[bool, set[str]] = {True: set(), False: set()}
+
+    def cover(self, manager: Any, value: Any) -> bool:
+        """Note what implies the guards on `value` and on all in it. Return whether that is all."""
+        covered = [self._cover_guard(guard, value) for guard in manager.get_leaf_guards()]
+        covered.append(not isinstance(manager, DictGuardManager))
+        for child, call in _children(manager, value):
+            found = self._note(*call) if call else ()
+            covered.append(bool(found) and self.cover(child, *found))
+            if not found:
+                self.sources[False].add(child.get_source())
+        self.sources[all(covered)].add(manager.get_source())
+        return all(covered)
+
+    def _note(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+        """Return the result in a tuple, or nothing if each call makes a new one."""
+        if (result := function(*arguments)) is not function(*arguments):
+            return ()
+        self._rows[function].append((result, *arguments))
+        return (result,)
+
+    def _cover_guard(self, guard: Any, value: Any) -> bool:
+        kind = type(guard).__name__
+        if kind == "TENSOR_MATCH":
+            self._tensors[id(value)] = value
+            return True
+        if kind == "TYPE_MATCH":
+            return not type(value).__flags__ & _HEAP_TYPE or bool(self._note(type, value))
+        if kind in ("DICT_LENGTH", "LENGTH_CHECK"):
+            return bool(self._note(len, value))
+        if kind in _PRESENCE:
+            pattern, test = _PRESENCE[kind]
+            found = pattern.match(guard.verbose_code_parts()[0])
+            return bool(found and self._note(test, value, sys.intern(found[1])))
+        return kind in _BY_IDENTITY or (kind == "EQUALS_MATCH" and _is_immutable(value))
+
+    def checker(self) -> Callable[[], bool]:
+        groups: list[Any] = [(call, *zip(*rows, strict=True)) for call, rows in self._rows.items()]
+        tensors = tuple(self._tensors.values())
+        forms: Any = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+        def hold() -> bool:
+            try:
+                for function, results, *columns in groups:
+                    if not all(map(operator.is_, map(function, *columns), results)):
+                        return False
+            except Exception:  # As for Dynamo, whatever cannot be read has changed.
+                return False
+            return bool(forms.check(*tensors))
+
+        return hold
+
+
+def _children(manager: Any, value: Any) -> Iterator[tuple[Any, tuple[Any, ...] | None]]:
+    """Yield each manager below, with the call that reads its value if we know that."""
+    if isinstance(manager, DictGuardManager):
+        keys = list(dict.keys(value))
+        for index, (of_key, of_value) in manager.get_key_value_managers().items():
+            if of_key and of_value and of_key.get_leaf_guards():  # That stays, and holds the order.
+                yield of_value, (dict.__getitem__, value, keys[index])
+        return
+    for accessor, child in zip(manager.get_accessors(), manager.get_child_managers(), strict=True):
+        found = _ACCESSOR.fullmatch(accessor.repr())
+        kind, quote, name = found.groups() if found else ("", "", "")
+        if kind == "DictGetItem" and quote:
+            yield child, (dict.__getitem__, value, sys.intern(name))
+        elif kind == "GetAttr" or kind in _ATTRIBUTES:
+            yield child, (getattr, value, sys.intern(_ATTRIBUTES.get(kind, name)))
+        elif kind in ("TupleGetItem", "GetItem") and type(value) is tuple and name.isdigit():
+            yield child, (operator.getitem, value, int(name))
+        elif kind == "TypeDict":  # A class keeps the dict behind its proxy for life.
+            yield child, (operator.getitem, gc.get_referents(vars(value)), 0)
+        else:
+            yield child, (type, value) if kind == "Type" else None
+
+
+def _is_immutable(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_immutable, value))
+    return type(value) in (bool, int, float, str, torch.dtype)
+
+
+class _Shortcut:
+    def __init__(self, guards: Any, function: types.FunctionType, module: Any) -> None:
+        facts, roots = _Facts(), {"L['module']": module, "G": function.__globals__}
+        for manager in guards.root.get_child_managers():
+            if (source := manager.get_source()) in roots:
+                facts.cover(manager, roots[source])
+        covered = facts.sources[True] - facts.sources[False]
+        self.guards, self.function, self.facts_hold = guards, function, facts.checker()
+        self.rest = guards.root.clone_manager(lambda manager: manager.get_source() not in covered)
+
+
+class Shortcuts:
+    """Those for the graphs of one function, which takes `module`, `args` and `kwargs`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._each: list[_Shortcut] = []
+        self._wait = self._left = _FIRST_WAIT
+
+    def find(self, module: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        """Return a function that takes these, or None to leave the call to Dynamo."""
+        given = {"module": module, "args": args, "kwargs": kwargs}
+        for shortcut in self._each:
+            if shortcut.rest.check(given):
+                if shortcut.facts_hold() and shortcut.guards.cache_entry is not None:
+                    return shortcut.function
+                self._each, self._wait = [], 2 * self._wait  # They hold what the model let go of.
+                self._left = self._wait
+                return None
+        self._left -= 1
+        if self._left < 0:
+            self._left = self._wait
+            self._add(given)
+        return None
+
+    def _add(self, given: dict[str, Any]) -> None:
+        entries = _debug_get_cache_entry_list(self._function.__code__)
+        for guards, code in [(entry.guard_manager, entry.code) for entry in entries]:
+            if guards.cache_entry is not None and guards.check(given):
+                function = types.FunctionType(code, self._function.__globals__)
+                shortcut = _Shortcut(guards, function, given["module"])
+                if guards.check(given) and shortcut.facts_hold():  # Nothing changed meanwhile.
+                    self._each = [*(s for s in self._each if s.guards is not guards), shortcut]
+                return
