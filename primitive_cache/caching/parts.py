@@ -16,13 +16,15 @@ _MOST_DEBT, _PAID_SHARING, _PAID_WAITING = 16, 1, 1 / 16
 class Part:
     """A value that entries hold. One without a key is private, and goes with its entry."""
 
-    __slots__ = ("is_new", "key", "nbytes", "users", "value")
+    __slots__ = ("is_new", "key", "nbytes", "needs", "users", "value")
 
     def __init__(self, key: Hashable, value: Any, nbytes: int) -> None:
         self.key = key
         self.value = value
         self.nbytes = nbytes
         self.is_new = True
+        #: The parts that the value is made of, by key. Whoever holds this one holds them too.
+        self.needs: dict[Hashable, Part] | None = None
         #: The entries that hold it, or None while it is not in the cache.
         self.users: int | None = None
 

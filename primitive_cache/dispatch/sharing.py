@@ -24,6 +24,8 @@ class CacheSupply(Supply):
         self._key = key
         self._is_exact = is_exact or store.is_off
         self._used: dict[Hashable, Part] = {}
+        #: Those of the part that is being created.
+        self._needs: dict[Hashable, Part] | None = None
         #: What made the plan, if it runs on tiles.
         self.tiling: Tiling | None = None
         #: Those handed out so far.
@@ -33,9 +35,23 @@ class CacheSupply(Supply):
         key = self._key.place, key
         part = self._kept.by_key.get(key) or self._used.get(key)
         if part is None:
-            part = Part(key, value := create(), value.nbytes)
-        shared: Shared = self._used.setdefault(key, part).value
+            part = self._created(key, create)
+        part = self._used.setdefault(key, part)
+        if part.needs:
+            self._used.update(part.needs)
+        if self._needs is not None:
+            self._needs |= {key: part, **(part.needs or {})}
+        shared: Shared = part.value
         return shared
+
+    def _created(self, key: Hashable, create: Callable[[], Shared]) -> Part:
+        outer, self._needs = self._needs, {}
+        try:
+            part = Part(key, value := create(), value.nbytes)
+            part.needs = self._needs or None
+        finally:
+            self._needs = outer
+        return part
 
     def varies(self, family: Hashable, size: int) -> bool:
         return not self._is_exact and self._kept.varies(family, size)

@@ -45,7 +45,7 @@ class Assembly:
         self.is_exact = is_exact
         #: The microseconds that a call's products take, and that it loses beside an exact plan.
         self.work = self.loss = 0.0
-        self.parts: dict[Hashable, Any] = {}
+        self.parts: set[object] = set()
         #: The bytes of what is no part.
         self.held_bytes = 0
         self._private: dict[Descriptor, OneDnnPlan] = {}
@@ -59,7 +59,7 @@ class Assembly:
         self._layouts: dict[tuple[int, str | None], tuple[int, Packing | None]] = {}
 
     def part(self, key: Hashable, create: Callable[[], Shared]) -> Shared:
-        part = self.parts[key] = self._supply.part(key, create)
+        self.parts.add(part := self._supply.part(key, create))
         return part
 
     def _exact(self, d: Descriptor) -> OneDnnPlan:
@@ -163,7 +163,7 @@ class Assembly:
 
     def add(self, d: Descriptor, inputs: Sequence[Tensor | None], dst: Tensor) -> None:
         """Add a step that other plans of these sizes share."""
-        self.run([(self.part(d, partial(compile_exact, d, d.dst)), {})], inputs, dst)
+        self.run([(self.part(d, partial(compile_exact, d, d.dst, self._supply)), {})], inputs, dst)
 
     def copy(self, src: Tensor, dst: Tensor) -> None:
         is_large = dst.nbytes >= _LARGE_COPY or src.dtype != dst.dtype

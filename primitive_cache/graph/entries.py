@@ -52,7 +52,7 @@ class Plan:
             self.schedule.bind_at_once()
         self.inputs = {n: t for n, t in planner.ends.items() if rows[n].op == "input"}
         self.outputs = {n: t for n, t in planner.ends.items() if rows[n].op == "output"}
-        self.parts, self.work, self.loss = planner.parts, planner.work, planner.loss
+        self.parts, self.work, self.loss = len(planner.parts), planner.work, planner.loss
         self.nbytes = self.schedule.nbytes + planner.held_bytes
 
 
@@ -75,7 +75,7 @@ class Entry:
             self.results = list(plan.outputs.values())
             self.nbytes += plan.nbytes
             if plan.loss and varies:
-                price = CREATION * len(plan.parts) + _MEMORY_IN_CALLS * plan.work
+                price = CREATION * plan.parts + _MEMORY_IN_CALLS * plan.work
                 self._earning = min(price / plan.loss, _MOST_CALLS)
 
     def _share(self, text: str, forms: list[Any], sizes: Dims, supply: Supply) -> None:
@@ -95,8 +95,6 @@ class Entry:
         ]
         make = functools.partial(Plan, text, padded, sizes, supply, True, maps)
         plan = supply.part((text, sizes, *padded), make)
-        for key, part in plan.parts.items():
-            supply.part(key, functools.partial(_itself, part))
         tensors = {n: form._replace(slot=plan.inputs[n].slot) for n, form in true.items()}
         for number, tensor in plan.outputs.items():
             if number in maps.extent_of:
@@ -140,10 +138,6 @@ def _has_many_tiles(text: str) -> bool:
     """Such a graph shares from its first call, or a later one would stall over their creation."""
     rows = rows_of(text)
     return sum(row.op == "convolution" and row.options[0][0] == 1 for row in rows) >= _MANY_FILTERS
-
-
-def _itself(value: Any) -> Any:
-    return value
 
 
 def _rounded(form: Tensor, bits: int) -> Tensor:

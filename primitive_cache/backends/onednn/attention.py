@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from primitive_cache import accounting, forking
+from primitive_cache import forking
 from primitive_cache.backends.onednn import footprint
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import RUNTIME_DIM_VAL, Alg, Arg, Prop
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.backends.onednn.plan import Allocating, Buffer, OneDnnPlan, Step, address
+from primitive_cache.backends.onednn.program import Kernel
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.ir.descriptors import Attention
 from primitive_cache.ir.tensors import CONSTANTS, SCRATCH, Dims, Tensor, coalesce, dense_strides
@@ -38,12 +39,9 @@ _CAUSAL = np.where(np.tri(_ROWS, dtype=bool), np.float32(math.nan), np.float32(-
 _ADDED = np.array([-math.inf, 0], np.float32)
 
 
-class _Kernel:
-    """One primitive, which the blocks of many calls share."""
-
+class _Kernel(Kernel):
     def __init__(self, desc: PrimitiveDesc) -> None:
-        self.primitive, self.nbytes = footprint.create(desc)
-        self.pad = desc.memory_desc(Arg.SCRATCHPAD)
+        super().__init__(desc)
         #: That of a softmax's data, or of a product's scale.
         self.layout = (
             MemoryDesc.strided(desc.lib, Tensor((1,), (1,), "float32"))
@@ -51,7 +49,6 @@ class _Kernel:
             else desc.memory_desc(Arg.SRC)
         )
         self.result = desc.memory_desc(Arg.DST)
-        self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
 
 
 def _product(dtype: str, is_scores: bool) -> _Kernel:

@@ -74,8 +74,10 @@ class OneDnn:
         return np.may_share_memory(first, second)
 
 
-def compile_exact(descriptor: Descriptor, result: Tensor) -> OneDnnPlan:
-    program = Program(library.load())
+def compile_exact(
+    descriptor: Descriptor, result: Tensor, supply: Supply | None = None
+) -> OneDnnPlan:
+    program = Program(library.load(), supply)
     with forking.native_code():
         lowering.lower(program, descriptor)
         return program.finish(result)

@@ -23,6 +23,7 @@ from primitive_cache.backends.onednn.plan import (
     address,
     aligned_bytes,
 )
+from primitive_cache.backends.protocol import Supply
 from primitive_cache.ir.tensors import OUTPUT, SCRATCH, Tensor, coalesce
 
 _MAPPED_FROM = 256 << 10
@@ -34,14 +35,29 @@ def _is_spread(tensor: Tensor) -> bool:
     return min((stride for n, stride in pairs if n > 1), default=1) > 1
 
 
+class Kernel:
+    """One primitive that many plans share, as a part."""
+
+    def __init__(self, desc: PrimitiveDesc) -> None:
+        self.primitive, self.nbytes = footprint.create(desc)
+        self.name = _name(desc)
+        self.pad = desc.memory_desc(Arg.SCRATCHPAD)
+        self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
+
+
+def _name(desc: PrimitiveDesc) -> str:
+    return f"{desc.kind},{desc.implementation}"
+
+
 class Program(Assembly):
     """A plan under construction."""
 
-    def __init__(self, lib: Library) -> None:
+    def __init__(self, lib: Library, supply: Supply | None = None) -> None:
         super().__init__()
         self.lib = lib
+        self.supply = supply or Supply()
         self._steps: list[tuple[Step, MemoryDesc | None]] = []
-        self._descs: list[PrimitiveDesc] = []
+        self._names: list[str] = []
         self.nbytes = 0
         self._layouts: dict[object, MemoryDesc] = {}
         self._reorders: dict[object, tuple[PrimitiveDesc, Handle]] = {}
@@ -113,6 +129,13 @@ class Program(Assembly):
         """Add a primitive whose arguments have the layouts that it wants."""
         self._add_compiled(desc, self._compile(desc), arguments, sweep)
 
+    def add_shared(self, kernel: Kernel, arguments: Mapping[int, Tensor]) -> None:
+        """Add a primitive that takes its sizes when it runs."""
+        self._names.append(kernel.name)
+        buffers = {number: self.buffer(tensor) for number, tensor in arguments.items()}
+        pad = kernel.pad if kernel.pad.nbytes else None
+        self._steps.append((Step(kernel.primitive, buffers), pad))
+
     def reorder(self, src: Buffer, dst: Buffer) -> None:
         desc = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
         self.add_as_it_is(desc, {Arg.SRC: src, Arg.DST: dst})
@@ -139,7 +162,7 @@ class Program(Assembly):
             scratch_bytes=self.scratch_bytes,
             constants=bytes(self.constants),
             packing=self._packing,
-            implementation=" ".join(f"{c.kind},{c.implementation}" for c in self._descs),
+            implementation=" ".join(self._names),
             nbytes=self.nbytes + footprint.of_plan(len(self._steps), sweeps) + len(self.constants),
             check=self.check,
         )
@@ -150,7 +173,7 @@ class Program(Assembly):
         return Buffer(self._strided(given), given.slot, given.offset * given.itemsize)
 
     def _compile(self, desc: PrimitiveDesc) -> Handle:
-        self._descs.append(desc)
+        self._names.append(_name(desc))
         primitive, nbytes = footprint.create(desc)
         self.nbytes += nbytes
         return primitive

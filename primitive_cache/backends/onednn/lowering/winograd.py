@@ -1,7 +1,7 @@
 """The steps of Winograd's convolution, as matrix products.
 
 A transform multiplies a few long rows by a small matrix. oneDNN's GEMM does that at the speed of a
-copy, on any strides, and generates no code for it.
+copy, on any strides, and takes its sizes when it runs. So a few primitives serve all maps.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from primitive_cache.backends.onednn.binding.constants import Arg, DataType
+from primitive_cache.backends.onednn.binding.constants import RUNTIME_DIM_VAL, Arg, DataType
 from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import SUM, PostOp, PrimitiveDesc
 from primitive_cache.backends.onednn.lowering.pointwise import eltwise
-from primitive_cache.backends.onednn.program import Program, WeightLayout
+from primitive_cache.backends.onednn.program import Kernel, Program, WeightLayout
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import winograd
 from primitive_cache.ir.descriptors import FromPoints, PointProducts, ToPoints
@@ -125,18 +125,29 @@ def _multiply(
     keep = [axis for axis, n in enumerate(dst.shape) if n > 1 or axis >= dst.ndim - 2]
     src, dst = src.permute(keep), dst.permute(keep)
     left = p.constant(matrix, "float32")
-    _add_gemm(p, left.like((1,) * (dst.ndim - 2) + left.shape), src, dst, after)
+    _add_gemm(
+        p,
+        left.view(dst.shape[:-2] + left.shape, (0,) * (dst.ndim - 2) + left.strides),
+        src,
+        dst,
+        after,
+    )
 
 
 def _add_gemm(
     p: Program, left: Tensor, right: Tensor, dst: Tensor, after: Sequence[PostOp]
 ) -> None:
-    layouts = p.layout(left), p.layout(right), None, p.layout(dst)
-    desc = PrimitiveDesc(p.lib, "matmul", *layouts, post_ops=after)
+    kernel = p.supply.part(("gemm", dst.ndim, *after), partial(_gemm, p.lib, dst.ndim, after))
+    p.add_shared(kernel, {Arg.SRC: left, Arg.WEIGHTS: right, Arg.DST: dst})
+
+
+def _gemm(lib: Library, ndim: int, after: Sequence[PostOp]) -> Kernel:
+    sizes = (RUNTIME_DIM_VAL,) * ndim
+    layout = MemoryDesc.strided(lib, Tensor(sizes, (*sizes[1:], 1), "float32"))
+    desc = PrimitiveDesc(lib, "matmul", layout, layout, None, layout, post_ops=after)
     while not desc.implementation.startswith("gemm"):
         desc.next_implementation()
-    buffers = {Arg.SRC: left, Arg.WEIGHTS: right, Arg.DST: dst}
-    p.add_as_it_is(desc, {number: p.buffer(tensor) for number, tensor in buffers.items()})
+    return Kernel(desc)
 
 
 class _FilterValues(WeightLayout):
