@@ -21,16 +21,27 @@ from primitive_cache.backends.protocol import Packing, Shared, Supply
 from primitive_cache.graph import bounds
 from primitive_cache.graph.weights import Wanted
 from primitive_cache.ir import tiles
-from primitive_cache.ir.descriptors import BlockedConvolution, Convolution, Copy, Descriptor
+from primitive_cache.ir.descriptors import BlockedConvolution, Convolution, Copy, Descriptor, Linear
 from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Dims, Tensor, dense_strides
 
 # Estimates, in microseconds, which decide when a shape has lost what an exact plan would cost.
 CREATION, PRODUCTS_PER_MICROSECOND = 400, 70_000
 _STEP, _ROWS_PER_PASS = 5, 8
+_LONGEST_SINGLE = 512
 _LARGE_COPY = 256 << 10  # From here on, two threads save more than a reorder costs to create.
 
 #: A plan, and the bytes by which each of its slots is shifted.
 Piece = tuple[OneDnnPlan, dict[int, int]]
+
+
+def single_tile(rows: int) -> int | None:
+    """Return the rows of one tile that runs a product sooner than two that fit exactly.
+
+    A second one reads all weights again.
+    """
+    if tiles.OWN_TILE < rows <= _LONGEST_SINGLE:
+        return tiles.round_up(rows, 3 if rows <= 2 * tiles.OWN_TILE else 4)
+    return None
 
 
 def in_slots(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
@@ -97,6 +108,15 @@ class Assembly:
         self._lives[tensor.slot] = [_limited(tensor.nbytes), len(self._steps), len(self._steps)]
         return tensor
 
+    def lengthened(self, matrix: Tensor, rows: int) -> Tensor:
+        """Return a dense part of a temporary with more rows, which may hold anything."""
+        longer, life = matrix.like((rows, matrix.shape[-1])), self._lives[matrix.slot]
+        life[0] = max(life[0], longer.offset * longer.itemsize + _limited(longer.nbytes))
+        return longer
+
+    def is_temporary(self, tensor: Tensor) -> bool:
+        return tensor.slot in self._lives
+
     def is_own(self, tensor: Tensor) -> bool:
         """Whether this is the whole of a temporary."""
         return self._lives.get(tensor.slot, [0])[0] == tensor.nbytes and not tensor.offset
@@ -127,6 +147,8 @@ class Assembly:
         """Return the plans that compute `d`, and the microseconds that they lose."""
         family = tiles.family_of(d, is_sparing=True)
         sizes, cut = family.cut(family.sizes(d)) if family else ((), [])
+        if cut and isinstance(d, Linear) and single_tile(rows := prod(sizes)) == rows:
+            cut = [((rows,), 0, 0)]
         if not family or not cut or (self.is_exact and len(cut) > 1):
             return [(self._exact(d), {})], 0.0
         pieces = []

@@ -26,7 +26,7 @@ from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
 from primitive_cache.ir.tiles import round_up
 
 _ENTRY_BYTES = 2048
-_CONVOLUTION = 2 * CREATION
+_CONVOLUTION = 3 * CREATION
 _FEWEST_CALLS, _MOST_CALLS = 2, 32
 _FEWEST_BITS, _SMALL_SIDE = 3, 128
 _MANY_FILTERS = 6

@@ -100,10 +100,15 @@ def rows_of(text: str) -> tuple[Row, ...]:
 
 
 def patch_of(row: Row, rows: tuple[Row, ...]) -> Dims | None:
-    """Return a row's patch if Winograd's method may compute it. Frozen weights must not grow."""
+    """Return a row's patch if Winograd's method may compute it."""
     if row.op != "convolution" or row.inputs[1] is None:
         return None
-    (shape, dtype, *marks), geometry = rows[row.inputs[1]].options, row.options[0]
+    return _patch(row.options[0], *rows[row.inputs[1]].options)
+
+
+@functools.lru_cache(256)
+def _patch(geometry: Any, shape: Dims, dtype: str, *marks: str) -> Dims | None:
+    """Frozen weights must not grow."""
     if dtype != "float32" or FROZEN in marks or Geometry(*geometry).output_padding is not None:
         return None
     form = read_filter(shape, geometry)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from primitive_cache.graph.assembly import PRODUCTS_PER_MICROSECOND, Assembly, in_slots
+from primitive_cache.ir import winograd
 from primitive_cache.ir.descriptors import Convolution, FromPoints, PointProducts, ToPoints
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, channels_last
 
@@ -12,7 +13,6 @@ _BAND_BYTES = 4 << 20
 _FEWEST_PATCHES = 128  # In a band, since each reads all weights.
 # The multiplications from which it saves more than its steps cost, and than their creation too.
 _FEWEST_PRODUCTS, _FEWEST_FOR_ONE_CALL = 6e6, 3e8
-_SAVING = 0.4
 
 
 def pays(a: Assembly, d: Convolution) -> bool:
@@ -22,7 +22,7 @@ def pays(a: Assembly, d: Convolution) -> bool:
         return False
     if a.is_exact or products >= _FEWEST_FOR_ONE_CALL:
         return True
-    a.loss += _SAVING * products / PRODUCTS_PER_MICROSECOND
+    a.loss += (1 - winograd.SHARE_OF_TIME) * products / PRODUCTS_PER_MICROSECOND
     return False
 
 

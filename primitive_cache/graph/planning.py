@@ -20,7 +20,13 @@ from primitive_cache.backends.protocol import Supply
 from primitive_cache.dispatch.rules import OPERATORS, Output
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.graph import bounds, buckets, groups, patches, views
-from primitive_cache.graph.assembly import Assembly, Piece, in_slots
+from primitive_cache.graph.assembly import (
+    PRODUCTS_PER_MICROSECOND,
+    Assembly,
+    Piece,
+    in_slots,
+    single_tile,
+)
 from primitive_cache.graph.buckets import Maps
 from primitive_cache.graph.nodes import VIEWS, patch_of, rows_of
 from primitive_cache.ir import descriptors as ds
@@ -72,7 +78,7 @@ class Planner(Assembly, Supply):
     def plan(self, text: str, forms: Sequence[Tensor | None], sizes: Dims) -> None:
         values: Values = []
         rows, inputs, watched = rows_of(text), iter(forms), bounds.watched(text)
-        self._rows = rows
+        self._rows, self._results = rows, {row.inputs[0] for row in rows if row.op == "output"}
         last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
         for self._number, row in enumerate(rows):
             self._row, least = row, watched.get(self._number)
@@ -270,8 +276,16 @@ class Planner(Assembly, Supply):
         return Value(tensor, value.lanes if prod(tensor.shape[2:]) > 1 else 0)
 
     def linear(self, values: Values, activation: Any) -> Value:
-        inputs = [value and self.dense(self.plain(value)) for value in values]
-        return Value(self.apply(_product, inputs, "linear", activation, None, True))
+        x, weight, bias, residual = (value and self.dense(self.plain(value)) for value in values)
+        options, batch = ("linear", activation, None, True), x.shape[:-1]
+        rows = single_tile(prod(batch)) if not self.is_exact and x.dtype == "float32" else None
+        fits = all(self.is_temporary(t) and t.shape[:-1] == batch for t in (x, residual) if t)
+        if not rows or not fits or self._number in self._results:
+            return Value(self.apply(_product, [x, weight, bias, residual], *options))
+        x, residual = (t and self.lengthened(t, rows) for t in (x, residual))
+        dst = self.apply(_product, [x, weight, bias, residual], *options)
+        self.loss += (rows - prod(batch)) * weight.size / PRODUCTS_PER_MICROSECOND
+        return Value(dst.like((*batch, dst.shape[-1])))
 
     def convolution(self, values: Values, geometry: Any, activation: Any) -> Value:
         x, weight, bias, residual = values

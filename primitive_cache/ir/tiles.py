@@ -16,7 +16,7 @@ from primitive_cache.ir import descriptors as ds
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last, coalesce
 from primitive_cache.ir.windows import WIDEST_EDGE, Window, reaches, tighten
 
-_OWN_TILE = 16  # Each size up to this has one.
+OWN_TILE = 16  # Each size up to this has one.
 _SHORTEST_TAIL, _TAIL_SHARE = 4, 32
 # A batch of signals is run one by one, if each has this many multiplications.
 _LEAST_PER_SIGNAL, _MOST_SIGNALS = 1 << 21, 256
@@ -62,7 +62,7 @@ def round_up(size: int, bits: int) -> int:
 
 def _cover(size: int, bits: int = 3, edge: int = 0) -> list[tuple[int, int]]:
     """Return the start and length of each tile. The first of two stays out of the last `edge`."""
-    if size <= _OWN_TILE + edge:
+    if size <= OWN_TILE + edge:
         return [(0, size)]
     head = round_down(size - edge, bits)
     if head == size:
@@ -73,11 +73,11 @@ def _cover(size: int, bits: int = 3, edge: int = 0) -> list[tuple[int, int]]:
 
 def _cover_sparingly(size: int) -> list[tuple[int, int]]:
     """Use more tiles, of only the sizes 16, 64, 256 and so on. The last one may overlap."""
-    if size < _OWN_TILE:
+    if size < OWN_TILE:
         return _cover(size)
     large = 1 << ((size.bit_length() - 1) & ~1)
     spans, end = [], 0
-    for length in (large, max(large // 4, _OWN_TILE), max(large // 16, _OWN_TILE)):
+    for length in (large, max(large // 4, OWN_TILE), max(large // 16, OWN_TILE)):
         count = (size - end) // length
         spans += [(end + at * length, length) for at in range(count)]
         end += count * length

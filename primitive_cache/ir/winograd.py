@@ -19,6 +19,8 @@ from primitive_cache.ir.windows import Window
 _POINTS = 1, -1, 0, 0.5, -2
 # Fewer channels save less than the transforms cost.
 _FEWEST_CHANNELS = 48
+#: About what it takes of the plain convolution's time.
+SHARE_OF_TIME = 0.5
 # Long patches take more weights: 4, 2.7 and 1.8 times the filter's. A wide layer has small maps as
 # a rule, and then spends its time on reading them.
 _PATCHES = (128 * 128, (4, 4)), (256 * 256, (4, 2)), (np.inf, (2, 2))
