@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from primitive_cache.torch import reading, segments
+from primitive_cache.torch import masks, reading
 from primitive_cache.torch.reading import example, name_of, shape_of
 
 _ATTENTION = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
@@ -28,24 +28,24 @@ def drop_idle(graph: fx.Graph) -> None:
 
 def simplify_attention(graph: fx.Graph, written: set[int | None]) -> None:
     """Convert each boolean mask once, and share the keys of grouped queries without a copy."""
-    masks: dict[tuple[Any, torch.dtype], fx.Node] = {}
+    converted: dict[tuple[Any, torch.dtype], fx.Node] = {}
     for node in list(graph.nodes):
         if name_of(node) != "scaled_dot_product_attention" or not reading.dtype_of(node):
             continue
         given: dict[str, Any] = dict(zip(_ATTENTION, node.args, strict=False)) | node.kwargs
         mask, dtype = given.get("attn_mask"), example(node).dtype
         if reading.dtype_of(mask) == "bool" and reading.storage(mask) not in written:
-            if (mask, dtype) not in masks:
+            if (mask, dtype) not in converted:
                 with graph.inserting_before(node):
-                    masks[mask, dtype] = added = graph.call_function(
-                        segments.additive, (mask, dtype)
+                    converted[mask, dtype] = added = graph.call_function(
+                        masks.additive, (mask, dtype)
                     )
                 with getattr(example(mask), "fake_mode", contextlib.nullcontext()):
                     added.meta["example_value"] = example(mask).new_empty(
                         example(mask).shape, dtype=dtype
                     )
                 added.meta["is_mask"] = True
-            given["attn_mask"] = masks[mask, dtype]
+            given["attn_mask"] = converted[mask, dtype]
         repeated = given["key"], given["value"]
         key, value = map(_before_repeating, repeated)
         if key and value and shape_of(key)[1] == shape_of(value)[1]:
@@ -56,6 +56,8 @@ def simplify_attention(graph: fx.Graph, written: set[int | None]) -> None:
         for unused in dict.fromkeys(repeated):
             if not unused.users:
                 graph.erase_node(unused)
+    for added in converted.values():
+        masks.recall(graph, added, written)
 
 
 def _before_repeating(node: Any) -> fx.Node | None:

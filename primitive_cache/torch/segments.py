@@ -65,10 +65,3 @@ class Segment:
             self._report.plans += 1
             return results
         return self._original(context.symbols, context.tensors, *inputs)
-
-
-def additive(mask: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Return a boolean mask of attention as one that is added, or None if it hides nothing."""
-    if mask.all():
-        return None
-    return torch.zeros(mask.shape, dtype=dtype, device=_CPU).masked_fill_(~mask, -torch.inf)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from primitive_cache.torch import optimize, summary
-from support.torches import compare
+from primitive_cache.torch import masks, optimize, summary
+from support.torches import assert_same, compare
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:enable_nested_tensor", "ignore:The PyTorch API of nested"
@@ -105,3 +105,31 @@ def test_a_transformer_encoder_still_gives_zeros_at_its_padding():
     for body in (lambda m, x, p: m(x, src_key_padding_mask=p), lambda m, x, p: m(x, None, p)):
         model = Calls(encoder, body).eval()
         compare(optimize(model), model, torch.randn(2, 5, 8), padding(2, 5), ours=0)
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(8, 8)
+
+    def forward(self, x, kept, window: int):
+        places = torch.arange(x.shape[1])
+        mask = kept.bool()[:, None, :] & (places[:, None] - places < window)
+        y = self.line(x)
+        return nn.functional.scaled_dot_product_attention(y, y, y, mask)
+
+
+def test_a_mask_that_hid_nothing_is_not_built_again_until_its_inputs_change(monkeypatch):
+    built, additive = [], masks.additive
+    monkeypatch.setattr(masks, "additive", lambda *given: built.append(1) or additive(*given))
+    fast, kept = optimize(model := Masked().eval()), torch.ones(2, 6, dtype=torch.long)
+
+    def builds(length, window):
+        before, inputs = len(built), (torch.randn(2, length, 8), kept[:, :length].clone(), window)
+        with torch.no_grad():
+            assert_same(fast(*inputs), model(*inputs))
+        return len(built) - before
+
+    assert [builds(*sizes) for sizes in ((4, 5), (4, 5), (6, 5), (6, 5), (4, 2))] == [1, 0, 1, 1, 1]
+    kept[1, 2] = 0
+    assert [builds(4, 5), builds(4, 5)] == [1, 1]

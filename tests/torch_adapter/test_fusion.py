@@ -14,9 +14,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:little or nothing")
 
 
 def test_resnet_is_one_plan_whose_maps_are_never_reordered(cache):
+    """Frozen weights rule out Winograd's method, whose maps are channels-last."""
     torch.manual_seed(0)
     model = trained(ResNet(18))
-    compare(fast := optimize(model), model, torch.randn(2, 3, 72, 84) / 100, ours=21)
+    fast = optimize(model, freeze=True)
+    compare(fast, model, torch.randn(2, 3, 72, 84) / 100, ours=21)
     assert "fused convolution + batch norm + residual add + activation [8]" in summary(fast)
     kernels = " ".join(part.value.implementation for part in cache._store.parts.by_key.values())
     assert pc.stats().entries == 1 and "ref" not in kernels

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import primitive_cache as pc
 from primitive_cache.backends.onednn.backend import OneDnn
+from primitive_cache.backends.onednn.schedule import Run
 from primitive_cache.caching.context import current
 from primitive_cache.graph import nodes
 from primitive_cache.ir.key import Key
@@ -83,6 +84,33 @@ def test_new_lengths_share_primitives():
     for rows in range(64, 256):
         compare(fast, model, torch.randn(rows, 64), ours="[linear+gelu linear layer_norm]")
     assert pc.stats().misses == 192 and pc.stats().shared_misses < 64
+
+
+class Branches(nn.Module):
+    """Products of an input, of a slice, and of a temporary that is also a result."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(5))
+
+    def forward(self, x):
+        a, b, c, d, e = self.layers
+        first = a(x).tanh()
+        second = (b(first) + first).tanh()
+        third = (c(second[1:]) + x[1:]).tanh()
+        return first, e(d(third).tanh())
+
+
+def test_rows_are_rounded_up_to_one_tile_whatever_lies_behind_them():
+    fast = optimize(model := Branches().eval())
+    for rows in (*range(4, 40), *range(120, 134), *range(250, 262)):
+        poison()
+        compare(fast, model, torch.randn(2, rows, 32), ours=5)
+    poison()
+    compare(fast, model, torch.randn(2, 99, 32), ours=5)
+    plan = current().find(list(current().slots)[-1]).plan
+    rows = [step.plan.dst.shape[0] for step in plan.schedule.steps if isinstance(step, Run)]
+    assert rows.count(208) == 1 and rows.count(104) == 1 and rows.count(192) == 1
 
 
 @pytest.mark.parametrize(("batch", "groups"), [(1, 16), (3, 4)])

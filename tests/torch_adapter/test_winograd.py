@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import primitive_cache as pc
+from primitive_cache.bench.speed.models import ResNet
 from primitive_cache.caching.context import current
 from primitive_cache.graph import patches
 from primitive_cache.torch import optimize, summary
@@ -106,6 +107,15 @@ def test_a_buckets_border_stays_out_of_the_patches():
         compare(fast, model, torch.randn(1, 48, draw(25, 48), draw(25, 48)), ours=3)
     assert "PointProducts" in kinds()
     assert len({current().find(key).plan for key in list(current().slots)}) <= 5
+
+
+def test_resnet_needs_only_a_few_primitives_for_its_transforms():
+    torch.manual_seed(0)
+    fast = optimize(model := trained(ResNet(18)))
+    for size in ((72, 84), (150, 97), (131, 66), (90, 200)):
+        compare(fast, model, torch.randn(1, 3, *size) / 100, ours=21)
+    gemms = [key for _, key in current().parts.by_key if type(key) is tuple and key[0] == "gemm"]
+    assert 0 < len(gemms) <= 12 and "PointProducts" in kinds()
 
 
 def wide():

@@ -2,7 +2,7 @@
 
 Both products take their sizes when they run, so two primitives serve every call. The softmax
 cannot, so the scores are padded to one of a few sizes. Such a product takes no mask as a post-op,
-and so NumPy writes the masks into the scores.
+and so NumPy writes the masks: a given one first, for the product to add to, and a causal one after.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from primitive_cache.backends.onednn import footprint
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import RUNTIME_DIM_VAL, Alg, Arg, Prop
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
-from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
+from primitive_cache.backends.onednn.binding.primitive_desc import SUM, PrimitiveDesc
 from primitive_cache.backends.onednn.plan import Allocating, Buffer, OneDnnPlan, Step, address
 from primitive_cache.backends.onednn.program import Kernel
 from primitive_cache.backends.protocol import Supply
@@ -51,7 +51,7 @@ class _Kernel(Kernel):
         self.result = desc.memory_desc(Arg.DST)
 
 
-def _product(dtype: str, is_scores: bool) -> _Kernel:
+def _product(dtype: str, is_scores: bool, is_added: bool = False) -> _Kernel:
     """Return a matmul for stacks of any size. That for the scores is transposed and scaled."""
     lib, sizes = library.load(), (RUNTIME_DIM_VAL,) * 4
     rows, columns = (*sizes[1:], 1), (*sizes[2:], 1, RUNTIME_DIM_VAL)
@@ -62,7 +62,8 @@ def _product(dtype: str, is_scores: bool) -> _Kernel:
     )
     with forking.native_code():
         left, right, dst = (MemoryDesc.strided(lib, Tensor(sizes, *form)) for form in forms)
-        desc = PrimitiveDesc(lib, "matmul", left, right, None, dst, is_scaled=is_scores)
+        layouts, after = (left, right, None, dst), [SUM] * is_added
+        desc = PrimitiveDesc(lib, "matmul", *layouts, post_ops=after, is_scaled=is_scores)
         while not desc.implementation.startswith("gemm"):
             desc.next_implementation()
         return _Kernel(desc)
@@ -79,13 +80,21 @@ def _softmax(rows: int, width: int, dtype: str) -> _Kernel:
         return _Kernel(PrimitiveDesc(lib, "softmax_forward", *args))
 
 
+def _lay_mask(shape: Dims, seen: int, scratch: Any, given: tuple[Any, int]) -> None:
+    """Start the scores as the padded mask. Heads that share it get it in long copies."""
+    scores, mask = np.ndarray(shape, np.float32, scratch), given[0]
+    is_shared = mask.shape[1] < shape[1]
+    padded = np.empty((mask.shape[0], 1, *shape[2:]), np.float32) if is_shared else scores
+    padded[..., :seen] = _ADDED.take(mask, mode="clip") if mask.dtype == bool else mask
+    padded[..., seen:] = -math.inf
+    if is_shared:
+        scores[...] = padded
+
+
 def _hide(shape: Dims, seen: int, scratch: Any, given: tuple[Any, int]) -> None:
-    """Apply a block's mask, or the causal one from a column on, and pad the scores."""
-    scores, (mask, diagonal) = np.ndarray(shape, np.float32, scratch), given
-    if mask is not None:
-        with np.errstate(all="ignore"):
-            scores[..., :seen] += _ADDED.take(mask, mode="clip") if mask.dtype == bool else mask
-    elif diagonal < seen:
+    """Apply the causal mask from a column on, and pad the scores."""
+    scores, diagonal = np.ndarray(shape, np.float32, scratch), given[1]
+    if diagonal < seen:
         corner = scores[..., diagonal:seen]
         np.fmin(corner, _CAUSAL[: shape[2], : seen - diagonal], out=corner)
     if seen < shape[3]:
@@ -145,7 +154,8 @@ class BlockedAttention(Allocating):
         lib, dtype = library.load(), self._tensors[0].dtype
         width = round_up(seen + -seen % 16, 4)
         shape, padded = (*stack, rows, width), round_up(stack[0] * stack[1] * rows, 3)
-        first = supply.part(("scores", dtype), partial(_product, dtype, True))
+        is_masked = self._mask is not None
+        first = supply.part(("scores", dtype, is_masked), partial(_product, dtype, True, is_masked))
         second = supply.part(("values", dtype), partial(_product, dtype, False))
         softmax = supply.part((padded, width, dtype), partial(_softmax, padded, width, dtype))
 
@@ -172,9 +182,10 @@ class BlockedAttention(Allocating):
         scale = {Arg.ATTR_SCALES | Arg.SRC: Buffer(first.layout, CONSTANTS)}
         query, key, value, dst = buffer(1, rows), buffer(2, seen), buffer(3, seen), buffer(0, rows)
         whole = scores._replace(layout=softmax.layout), shares._replace(layout=softmax.result)
+        product = step(first, {Arg.SRC: query, Arg.WEIGHTS: key, Arg.DST: scores, **scale})
+        masked = partial(_lay_mask, shape, seen), product
         steps = (
-            step(first, {Arg.SRC: query, Arg.WEIGHTS: key, Arg.DST: scores, **scale}),
-            partial(_hide, shape, seen),
+            *(masked if is_masked else (product, partial(_hide, shape, seen))),
             step(softmax, {Arg.SRC: whole[0], Arg.DST: whole[1]}),
             step(second, {Arg.SRC: shares, Arg.WEIGHTS: value, Arg.DST: dst}),
         )
