@@ -15,7 +15,7 @@ import numpy as np
 from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.schedule import Frame
 from primitive_cache.errors import RefusalError
-from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Row, patch_of, rows_of
+from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Row, patches_of, rows_of
 from primitive_cache.ir.tensors import Tensor
 
 #: The square of this is still finite.
@@ -39,7 +39,7 @@ def watched(text: str) -> dict[int, float]:
     rows, least = rows_of(text), dict[int | None, float]()
     for number, row in reversed(list(enumerate(rows))):
         kind = _kind(row)
-        if kind not in _LOSING and number not in least and not patch_of(row, rows):
+        if kind not in _LOSING and number not in least and number not in patches_of(text):
             continue
         for at, source in enumerate(row.inputs):
             is_masking = kind == "softmax" or (kind == "attention" and at == 3)

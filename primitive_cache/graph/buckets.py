@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.schedule import Frame
-from primitive_cache.graph.nodes import Row, patch_of, rows_of
+from primitive_cache.graph.nodes import Row, patches_of, rows_of
 from primitive_cache.ir import winograd
 from primitive_cache.ir.key import Geometry
 from primitive_cache.ir.tensors import Dims, Tensor
@@ -100,7 +100,7 @@ def maps_of(text: str) -> Maps | None:
                 shrinkage[extents[0]] = shrunk
             if row.op == "convolution" and row.inputs[1] is not None:
                 shape = rows[row.inputs[1]].options[0]
-                share = winograd.SHARE_OF_TIME if patch_of(row, rows) else 1
+                share = winograd.SHARE_OF_TIME if number in patches_of(text) else 1
                 products += share * prod(shape) / shrinkage[extents[0]]
                 filters.add((shape, row.options, row.inputs[3] is None))
         elif row.op not in _SAME_EXTENT and (row.op, row.options) != ("cat", (1,)):

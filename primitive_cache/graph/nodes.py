@@ -7,10 +7,10 @@ import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 from primitive_cache.ir import winograd
-from primitive_cache.ir.key import Geometry
 from primitive_cache.ir.tensors import Dims
 from primitive_cache.ops.convolution import read_filter
 
@@ -20,6 +20,7 @@ VIEWS = "reshape", "expand", "permute", "slice", "select"
 PRODUCTS = "linear", "convolution"
 #: The option of a weight whose packed copy is the only one in memory.
 FROZEN = "frozen"
+_MOST = 0.6  # Of the weights of all convolutions.
 
 
 @dataclass(eq=False)
@@ -99,17 +100,18 @@ def rows_of(text: str) -> tuple[Row, ...]:
     return tuple(rows)
 
 
-def patch_of(row: Row, rows: tuple[Row, ...]) -> Dims | None:
-    """Return a row's patch if Winograd's method may compute it."""
-    if row.op != "convolution" or row.inputs[1] is None:
-        return None
-    return _patch(row.options[0], *rows[row.inputs[1]].options)
-
-
 @functools.lru_cache(256)
-def _patch(geometry: Any, shape: Dims, dtype: str, *marks: str) -> Dims | None:
-    """Frozen weights must not grow."""
-    if dtype != "float32" or FROZEN in marks or Geometry(*geometry).output_padding is not None:
-        return None
-    form = read_filter(shape, geometry)
-    return winograd.patch_for(shape, form.window, form.groups)
+def patches_of(text: str) -> dict[int, Dims]:
+    """Return the patch of each row that Winograd's method may compute.
+
+    Frozen weights must not grow. And its maps are channels-last, which slows other convolutions.
+    """
+    rows, patches, sizes = rows_of(text), {}, {}
+    for number, row in enumerate(rows):
+        if row.op == "convolution" and row.inputs[1] is not None:
+            shape, dtype, *marks = rows[row.inputs[1]].options
+            form, sizes[number] = read_filter(shape, row.options[0]), prod(shape)
+            is_free = dtype == "float32" and FROZEN not in marks and form.output_padding is None
+            if is_free and (patch := winograd.patch_for(shape, form.window, form.groups)):
+                patches[number] = patch
+    return patches if sum(map(sizes.__getitem__, patches)) >= _MOST * sum(sizes.values()) else {}

@@ -28,7 +28,7 @@ from primitive_cache.graph.assembly import (
     single_tile,
 )
 from primitive_cache.graph.buckets import Maps
-from primitive_cache.graph.nodes import VIEWS, patch_of, rows_of
+from primitive_cache.graph.nodes import VIEWS, patches_of, rows_of
 from primitive_cache.ir import descriptors as ds
 from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, channels_last
@@ -78,7 +78,8 @@ class Planner(Assembly, Supply):
     def plan(self, text: str, forms: Sequence[Tensor | None], sizes: Dims) -> None:
         values: Values = []
         rows, inputs, watched = rows_of(text), iter(forms), bounds.watched(text)
-        self._rows, self._results = rows, {row.inputs[0] for row in rows if row.op == "output"}
+        self._patches = patches_of(text)
+        self._results = {row.inputs[0] for row in rows if row.op == "output"}
         last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
         for self._number, row in enumerate(rows):
             self._row, least = row, watched.get(self._number)
@@ -149,7 +150,7 @@ class Planner(Assembly, Supply):
         window = self._maps and self._maps.windows.get(self._number)
         if not window or (source := self._row.inputs[0]) is None:
             return
-        depth = value.tensor.shape[2:] if patch_of(self._row, self._rows) else window.after
+        depth = value.tensor.shape[2:] if self._number in self._patches else window.after
         if not any(depth):
             return
         border = depth, -math.inf if self._row.op == "max_pool" else 0.0
@@ -310,7 +311,7 @@ class Planner(Assembly, Supply):
 
     def _by_patches(self, values: Values, options: Any) -> Value | None:
         x, weight, bias, residual = values
-        patch, order = patch_of(self._row, self._rows), channels_last(4)
+        patch, order = self._patches.get(self._number), channels_last(4)
         if (
             not patch
             or x.tensor.ndim != 4

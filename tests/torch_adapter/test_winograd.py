@@ -141,6 +141,13 @@ def test_weights_grow_only_where_it_pays_and_never_when_frozen(freeze, side, cop
     assert packed == pytest.approx(copies * fast[0].weight.nbytes, rel=0.01)
 
 
+def test_a_model_of_mostly_other_convolutions_keeps_its_blocked_maps():
+    layers = nn.Conv2d(256, 64, 1), nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 256, 1)
+    model = nn.Sequential(*layers).eval()
+    compare(optimize(model), model, torch.randn(1, 256, 20, 20), ours=3)
+    assert kinds() == {"BlockedConvolution", "Copy"}
+
+
 def test_an_update_reaches_the_transformed_weights():
     fast, x = optimize(model := wide()), torch.randn(1, 64, 20, 20)
     for _ in range(2):
