@@ -9,60 +9,33 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 from operator import eq
-from typing import Any, NamedTuple
+from typing import Any
 
 from primitive_cache.backends.onednn.attention import BlockedAttention, clear_blind_rows
 from primitive_cache.backends.onednn.backend import OneDnn
-from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.schedule import Frame
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.dispatch.rules import OPERATORS, Output
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.graph import bounds, buckets, groups, patches, views
+from primitive_cache.graph import bounds, buckets, groups, products, views
 from primitive_cache.graph.assembly import (
-    PRODUCTS_PER_MICROSECOND,
-    Assembly,
     Piece,
     in_slots,
-    single_tile,
 )
 from primitive_cache.graph.buckets import Maps
+from primitive_cache.graph.layouts import BLOCKED, Layouts, Value, Values
 from primitive_cache.graph.nodes import VIEWS, patches_of, rows_of
+from primitive_cache.graph.products import activation_of
 from primitive_cache.ir import descriptors as ds
 from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, channels_last
 
-_BLOCKED = 0, 1, 3, 4, 2
 _MOST_DIRECT_SCORES = 1 << 18
 _BLOCKED_ATTENTION = 60  # The microseconds that a call of it loses, on short inputs.
 
 
-class Value(NamedTuple):
-    """With `lanes`, a map whose channels lie in blocks of so many. Its strides then say nothing."""
-
-    tensor: Tensor
-    lanes: int = 0
-
-    @property
-    def split(self) -> Tensor:
-        """The map as (batch, blocks, lanes, height, width)."""
-        count, channels, *area = self.tensor.shape
-        return self.tensor.like((count, channels // self.lanes, self.lanes, *area), _BLOCKED)
-
-    @property
-    def maps(self) -> Tensor:
-        """The same memory as plain maps, for what treats each channel alike."""
-        if not self.lanes:
-            return self.tensor
-        count, blocks, *rest = self.split.shape
-        return self.tensor.like((count * blocks, *rest), channels_last(4))
-
-
-Values = list[Any]
-
-
-class Planner(Assembly, Supply):
+class Planner(Layouts):
     """With `maps`, the inputs' forms are a bucket's, and each call brings its `buckets.Sizes`."""
 
     def __init__(self, supply: Supply, is_exact: bool, maps: Maps | None = None) -> None:
@@ -70,7 +43,6 @@ class Planner(Assembly, Supply):
         #: By the number of their row, in the order in which a call gives their addresses.
         self.ends: dict[int, Tensor] = {}
         self._maps = maps
-        self._known: dict[Any, Any] = {}
         self._borders: dict[int, tuple[Dims, float]] = {}
         #: For each slot, the last row that reads a value in it, of the values so far.
         self._last_read: dict[int, int] = {}
@@ -137,13 +109,13 @@ class Planner(Assembly, Supply):
 
     def _view(self, tensor: Tensor, sizes: Dims) -> Tensor:
         op, _, named = self._row
-        if (view := self._known.get(key := (op, named, tensor[:2]))) is None:
+        if (view := self.known.get(key := (op, named, tensor[:2]))) is None:
             options, start = views.resolved(named, sizes), Tensor(*tensor[:3])
             if op != "reshape":
                 view = views.viewed(start, op, options)
             elif (view := views.reshaped(start, *options)) is None:
                 return self.dense(tensor).like(*options)
-            self._known[key] = view
+            self.known[key] = view
         return Tensor(view.shape, view.strides, *tensor[2:4], tensor.offset + view.offset)
 
     def _fill_border(self, value: Value) -> None:
@@ -158,50 +130,6 @@ class Planner(Assembly, Supply):
             self._borders[source] = border
             extent: Any = self._extent(source)
             self.act(partial(buckets.fill_border, value.maps, extent, *border), value.tensor)
-
-    def plain(self, value: Value, order: Sequence[int] | None = None) -> Tensor:
-        """Return a value with strides. One in blocks is copied to `order`, or channels-last."""
-        if not value.lanes:
-            return value.tensor
-        tensor = self.temporary(value.tensor, order or channels_last(4))
-        self.copy(value.split, tensor.split(1, value.split.shape[1]))
-        return tensor
-
-    def regular(self, value: Value | None, broadcasts: bool = False) -> Tensor | None:
-        """Return a value as a tensor that a rule takes."""
-        if value is None:
-            return None
-        tensor = self.plain(value)
-        is_taken = (tensor.unbroadcast() if broadcasts else tensor).is_regular
-        return tensor if is_taken else self.dense(tensor)
-
-    def in_blocks(self, value: Value, lanes: int, is_copied: bool = False) -> Value:
-        if value.lanes and not is_copied:
-            return value
-        blocked = Value(self.temporary(value.tensor), lanes)
-        src = value.split if value.lanes else value.tensor.split(1, blocked.split.shape[1])
-        self.copy(src, blocked.split)
-        return blocked
-
-    def apply(
-        self,
-        describe: Callable[..., ds.Descriptor],
-        inputs: Sequence[Tensor | None],
-        *options: Any,
-    ) -> Tensor:
-        """Add `describe(output, *inputs, *options)`, which is a rule, and return its result."""
-        forms = in_slots(inputs)
-        if (known := self._known.get(key := (describe, forms, options))) is None:
-            output = Output(forms[0].dtype, None, OneDnn.max_bytes)
-            d = describe(output, *forms, *options)
-            if not output.tensor.size or any(t and t.dtype != forms[0].dtype for t in forms):
-                raise ValueError("a result is empty, or the dtypes differ")
-            known = self._known[key] = output.tensor, *self.pieces(d)
-        result, pieces, loss = known
-        dst = self.like(result)
-        self.run(pieces, inputs, dst)
-        self.loss += loss
-        return dst
 
     def by_rule(self, values: Values, *options: Any) -> Value:
         operator = OPERATORS[self._row.op]
@@ -223,7 +151,7 @@ class Planner(Assembly, Supply):
     def unary(self, values: Values, *function: Any) -> Value:
         (value,) = values
         tensor = value.tensor if value.lanes else self.dense(value.tensor, value.tensor.order)
-        return Value(self.apply(_unary, [tensor], _activation(*function)), value.lanes)
+        return Value(self.apply(_unary, [tensor], activation_of(*function)), value.lanes)
 
     def binary(self, values: Values, kind: str) -> Value:
         left, right = values
@@ -248,7 +176,7 @@ class Planner(Assembly, Supply):
         parts = [value.split if is_blocked else self.plain(value) for value in values]
         output = Output(parts[0].dtype, None, OneDnn.max_bytes)
         d: Any = OPERATORS["cat"].rule(output, *parts, axis)
-        whole = self.temporary(output.tensor, _BLOCKED if is_blocked else output.tensor.order)
+        whole = self.temporary(output.tensor, BLOCKED if is_blocked else output.tensor.order)
         start = 0
         for part, _ in d.pairs:
             self.copy(part, whole.narrow(axis, start, part.shape[axis]))
@@ -277,103 +205,17 @@ class Planner(Assembly, Supply):
         return Value(tensor, value.lanes if prod(tensor.shape[2:]) > 1 else 0)
 
     def linear(self, values: Values, activation: Any) -> Value:
-        x, weight, bias, residual = (value and self.dense(self.plain(value)) for value in values)
-        options, batch = ("linear", activation, None, True), x.shape[:-1]
-        rows = single_tile(prod(batch)) if not self.is_exact and x.dtype == "float32" else None
-        fits = all(self.is_temporary(t) and t.shape[:-1] == batch for t in (x, residual) if t)
-        if not rows or not fits or self._number in self._results:
-            return Value(self.apply(_product, [x, weight, bias, residual], *options))
-        x, residual = (t and self.lengthened(t, rows) for t in (x, residual))
-        dst = self.apply(_product, [x, weight, bias, residual], *options)
-        self.loss += (rows - prod(batch)) * weight.size / PRODUCTS_PER_MICROSECOND
-        return Value(dst.like((*batch, dst.shape[-1])))
+        return products.linear(self, values, activation, self._number in self._results)
 
     def convolution(self, values: Values, geometry: Any, activation: Any) -> Value:
-        x, weight, bias, residual = values
+        x, *_, residual = values
+        is_spent = False
         if residual:
             self._require_alike(self._number, self._row.inputs[3])
-        options = "convolution", activation, geometry, None, True, False
-        if result := self._by_patches(values, options):
-            return result
-        if blocked := self._blocked(x, weight.tensor, bias and bias.tensor, residual, options):
-            return blocked
-        order = channels_last(x.tensor.ndim) if x.tensor.ndim == geometry[0] + 2 else None
-        src, addend = (v and self.dense(self.plain(v), order) for v in (x, residual))
-        return Value(
-            self.apply(_product, [src, weight.tensor, bias and bias.tensor, addend], *options)
-        )
-
-    def _is_spent(self, residual: Value, x: Value) -> bool:
-        """Whether a convolution of `x` may write its sum over the residual."""
-        slot = residual.tensor.slot
-        is_last = self._last_read[slot] == self._number and slot != x.tensor.slot
-        return is_last and self.is_own(residual.tensor)
-
-    def _by_patches(self, values: Values, options: Any) -> Value | None:
-        x, weight, bias, residual = values
-        patch, order = self._patches.get(self._number), channels_last(4)
-        if (
-            not patch
-            or x.tensor.ndim != 4
-            or any(v and v.tensor.dtype != "float32" for v in values)
-        ):
-            return None
-        forms = in_slots([v and v.tensor.like(v.tensor.shape) for v in values])
-        if (key := ("patches", forms, options)) not in self._known:
-            self._known[key] = _product(Output("float32", None, OneDnn.max_bytes), *forms, *options)
-        if not patches.pays(self, d := self._known[key]):
-            return None
-        src = self.dense(self.plain(x), order)
-        dst = residual and self.plain(residual)
-        is_copy = residual and residual.lanes
-        if not (dst and dst.is_dense(order) and (is_copy or self._is_spent(residual, x))):
-            addend, dst = dst, self.temporary(d.dst, order)
-            if addend:
-                self.copy(addend, dst)
-        patches.convolve(self, d, patch, src, weight.tensor, bias and bias.tensor, dst)
-        return Value(dst.like(dst.shape, order))
-
-    def _blocked(
-        self, x: Value, weight: Tensor, bias: Tensor | None, residual: Value | None, options: Any
-    ) -> Value | None:
-        """Run a 2-d convolution on maps in blocks, unless its input is channels-last already."""
-        lanes, src = library.load().lanes, x.tensor
-        if not weight.ndim == src.ndim == 4 or src.dtype != "float32" or lanes < 8:
-            return None
-        is_thin = src.shape[1] < lanes
-        if not is_thin and (src.shape[1] % lanes or (not x.lanes and src.strides[1] == 1)):
-            return None
-        forms = in_slots(
-            [
-                src.like(src.shape),
-                weight,
-                bias,
-                residual and residual.tensor.like(residual.tensor.shape),
-            ]
-        )
-        if (key := (forms, options)) not in self._known:
-            self._known[key] = self._blocked_plan(forms, options, lanes)
-        if (known := self._known[key]) is None:
-            return None
-        result, pieces = known
-        src = self.dense(src) if is_thin else self.in_blocks(x, lanes).tensor
-        if residual is None:
-            dst = Value(self.temporary(result), lanes)
-        else:  # The sum overwrites it.
-            dst = self.in_blocks(residual, lanes, is_copied=not self._is_spent(residual, x))
-        self.run(pieces, [src, weight, bias], dst.tensor)
-        return dst
-
-    def _blocked_plan(
-        self, forms: Any, options: Any, lanes: int
-    ) -> tuple[Tensor, list[Piece]] | None:
-        d: Any = _product(Output("float32", None, OneDnn.max_bytes), *forms, *options)
-        if not d.transposed and d.dst.shape[1] % lanes == 0:
-            with suppress(UnsupportedError):
-                return d.dst, self.pieces(
-                    ds.BlockedConvolution(d.dst, replace(d, asked=None), lanes)
-                )[0]
-        return None
+            slot = residual.tensor.slot
+            is_spent = self._last_read[slot] == self._number and slot != x.tensor.slot
+        patch = self._patches.get(self._number)
+        return products.convolution(self, values, geometry, activation, patch, is_spent)
 
     def pieces(self, d: ds.Descriptor) -> tuple[list[Piece], float]:
         if self._maps and isinstance(d, ds.Convolution):
@@ -389,9 +231,9 @@ class Planner(Assembly, Supply):
                 tensor = self.dense(tensor)
             inputs.append(tensor)
         forms = in_slots(inputs)
-        if (key := ("attention", forms, options)) not in self._known:
-            self._known[key] = self._attention_plan(forms, options)
-        d, result, plan = self._known[key]
+        if (key := ("attention", forms, options)) not in self.known:
+            self.known[key] = self._attention_plan(forms, options)
+        d, result, plan = self.known[key]
         dst = self.like(result)
         if isinstance(plan, BlockedAttention):
             self.act(partial(_attend, plan, inputs, dst), *inputs, dst)
@@ -431,21 +273,8 @@ def _clear(dst: Tensor, mask: Tensor, frame: Frame) -> None:
     clear_blind_rows(array_at(frame.addresses, dst), array_at(frame.addresses, mask))
 
 
-def _activation(name: str, alpha: float, beta: float) -> Activation:
-    return Activation(name, float(alpha), float(beta))
-
-
 def _unary(output: Output, src: Tensor, function: Activation) -> ds.Descriptor:
     return ds.Unary(output(src.shape, src.order), src, function)
-
-
-def _product(output: Output, *arguments: Any) -> ds.Descriptor:
-    """Describe a layer, whose activation may be one that only graphs have."""
-    operator, activation, *options = arguments[4:]
-    d: Any = OPERATORS[operator].rule(output, *arguments[:4], *options)
-    function = activation and _activation(*activation)
-    described: ds.Descriptor = replace(d, epilogue=d.epilogue._replace(activation=function))
-    return described
 
 
 #: Each takes the operands and the options. Those `by_rule` have the options of `ops/`.
