@@ -11,6 +11,8 @@ from torch.nn.modules import module as hooks
 from torch.nn.utils.weight_norm import WeightNorm
 
 GRADIENTS = "gradients are on", "call it under torch.inference_mode()"
+# PyTorch 2.6 has only the second, which an export makes true too.
+_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
 
 
 def is_plain(tensor: Any) -> bool:
@@ -27,7 +29,7 @@ def is_plain(tensor: Any) -> bool:
 def is_eager() -> bool:
     """Whether nothing casts, traces, transforms or watches the operators now."""
     return not (
-        torch.compiler.is_exporting()
+        _is_exporting()
         or torch.is_autocast_enabled("cpu")
         or torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
@@ -45,7 +47,7 @@ def interference() -> tuple[str, str | None]:
         return "autocast is on", "call it outside torch.autocast"
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         return "all modules have a hook", "remove the global hook"
-    if torch._C._is_torch_function_mode_enabled() and not torch.compiler.is_exporting():
+    if torch._C._is_torch_function_mode_enabled() and not _is_exporting():
         return (
             "a mode such as torch.set_default_device sees every operation",
             "call torch.set_default_device(None) first",
