@@ -23,3 +23,7 @@ class UnsupportedError(NotImplementedError):
 
 class RefusalError(Exception):
     """The message says why a framework's own code must answer a call, and not a plan."""
+
+
+class LargeInputError(RefusalError):
+    """A plan with Winograd's convolution refuses an input that one without would take."""

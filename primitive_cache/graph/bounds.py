@@ -14,12 +14,15 @@ import numpy as np
 
 from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.schedule import Frame
-from primitive_cache.errors import RefusalError
+from primitive_cache.errors import LargeInputError, RefusalError
 from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Row, patches_of, rows_of
 from primitive_cache.ir.tensors import Tensor
 
 #: The square of this is still finite.
 MOST = 1e18
+#: Winograd's convolution passes 2e-7 of a value on to its neighbours, which a bounded activation
+#: would bring to light. Raw pixels stay below this.
+MOST_FOR_PATCHES = 256
 _LOSING = "relu", "clamp", "hardsigmoid", "maximum", "minimum", "max_pool"
 _MAKING = "input", "weight", "div", "power", "softmax"
 
@@ -49,8 +52,11 @@ def watched(text: str) -> dict[int, float]:
     return {n: bound for n, bound in least.items() if n is not None and _kind(rows[n]) in _MAKING}
 
 
-def check(tensor: Tensor, least: float, frame: Frame) -> None:
+def check(tensor: Tensor, least: float, is_for_patches: bool, frame: Frame) -> None:
     array = array_at(frame.addresses, tensor)
     with np.errstate(all="ignore"):
-        if not (array.max() <= MOST and (least == -math.inf or array.min() >= least)):
+        high, low = array.max(), 0 if least == -math.inf else array.min()
+        if not (high <= MOST and low >= least):
             raise RefusalError("a value is NaN, infinite or huge")
+        if is_for_patches and max(high, -low) > MOST_FOR_PATCHES:
+            raise LargeInputError("an input is too large for Winograd's convolution")

@@ -18,8 +18,8 @@ from primitive_cache.ops.convolution import read_filter
 OPERATOR = "graph"
 VIEWS = "reshape", "expand", "permute", "slice", "select"
 PRODUCTS = "linear", "convolution"
-#: The option of a weight whose packed copy is the only one in memory.
-FROZEN = "frozen"
+#: The option of a filter that Winograd's method must leave alone.
+DIRECT = "direct"
 _MOST = 0.6  # Of the weights of all convolutions.
 
 
@@ -104,14 +104,14 @@ def rows_of(text: str) -> tuple[Row, ...]:
 def patches_of(text: str) -> dict[int, Dims]:
     """Return the patch of each row that Winograd's method may compute.
 
-    Frozen weights must not grow. And its maps are channels-last, which slows other convolutions.
+    Its maps are channels-last, which slows other convolutions. So there must be few of those.
     """
     rows, patches, sizes = rows_of(text), {}, {}
     for number, row in enumerate(rows):
         if row.op == "convolution" and row.inputs[1] is not None:
             shape, dtype, *marks = rows[row.inputs[1]].options
             form, sizes[number] = read_filter(shape, row.options[0]), prod(shape)
-            is_free = dtype == "float32" and FROZEN not in marks and form.output_padding is None
+            is_free = dtype == "float32" and DIRECT not in marks and form.output_padding is None
             if is_free and (patch := winograd.patch_for(shape, form.window, form.groups)):
                 patches[number] = patch
     return patches if sum(map(sizes.__getitem__, patches)) >= _MOST * sum(sizes.values()) else {}

@@ -13,12 +13,25 @@ _BAND_BYTES = 4 << 20
 _FEWEST_PATCHES = 128  # In a band, since each reads all weights.
 # The multiplications from which it saves more than its steps cost, and than their creation too.
 _FEWEST_PRODUCTS, _FEWEST_FOR_ONE_CALL = 6e6, 3e8
+_MOST_SHARE = 0.6  # Of the plain convolution's multiplications.
+# A wide layer with few patches only reads its weights, which a matrix product does best.
+_WIDE, _FEW_PATCHES = 256 * 256, 8
+# A transform across takes a small product for each column of patches. That needs this much behind
+# it, in rows of patches times the weights for one point.
+_LONG_ROW = 32 << 10
 
 
-def pays(a: Assembly, d: Convolution) -> bool:
+def pays(a: Assembly, d: Convolution, patch: Dims) -> bool:
     """If it would pay only in an exact plan, count what is lost until then."""
-    products = d.dst.size * prod(d.weight.shape[1:])
-    if products < _FEWEST_PRODUCTS:
+    (count, _, height, width), channels = d.dst.shape, prod(d.weight.shape[:2])
+    rows, columns = -(-height // patch[0]), -(-width // patch[1])
+    # The plain convolution skips the padding, which is much of a thin map.
+    taps = prod(3 * n - 2 * pad for n, pad in zip((height, width), d.window.before, strict=True))
+    products, points = count * taps * channels, rows * columns * (patch[0] + 2) * (patch[1] + 2)
+    is_streaming = count * rows * columns <= _FEW_PATCHES and channels >= _WIDE
+    if not is_streaming and (products < _FEWEST_PRODUCTS or points > _MOST_SHARE * taps):
+        return False
+    if columns > _FEW_PATCHES and rows * channels < _LONG_ROW:
         return False
     if a.is_exact or products >= _FEWEST_FOR_ONE_CALL:
         return True
@@ -41,7 +54,8 @@ def convolve(
     rows, columns = -(-height // patch[0]), -(-width // patch[1])
     points, (top, left) = (patch[0] + 2, patch[1] + 2), d.window.before
     most = max(_BAND_BYTES // (4 * prod(points) * max(weight.shape)), _FEWEST_PATCHES)
-    images, band = _evenly(count, most // (rows * columns)), _evenly(rows, most // columns)
+    images = _evenly(count, most // (rows * columns))
+    band = _evenly(rows, max(most // columns, _LONG_ROW // weight.size))
     after = d.epilogue.residual is not None, d.epilogue.activation
     for first in range(0, count, images):
         source, target = (t.narrow(0, first, min(images, count - first)) for t in (src, dst))

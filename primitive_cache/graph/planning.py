@@ -69,7 +69,12 @@ class Planner(Layouts):
                 self._fill_border(operands[0])
                 value = OPERATIONS[row.op](self, operands, *row.options)
             if value and least is not None and row.op != "weight":
-                self.act(partial(bounds.check, value.tensor.unbroadcast(), least), value.tensor)
+                checked = (
+                    value.tensor.unbroadcast(),
+                    least,
+                    bool(self._patches) and row.op == "input",
+                )
+                self.act(partial(bounds.check, *checked), value.tensor)
             if value:
                 slot, last = value.tensor.slot, last_use.get(self._number, 0)
                 self._last_read[slot] = max(self._last_read.get(slot, 0), last)

@@ -49,7 +49,7 @@ def convolution(
         value.tensor.dtype == "float32" for value in values if value
     ):
         forms = in_slots([value and value.tensor.like(value.tensor.shape) for value in values])
-        if patch and patches.pays(a, d := _described(a, forms, options)):
+        if patch and patches.pays(a, d := _described(a, forms, options), patch):
             return _by_patches(a, d, values, patch, is_spent)
         if _suits_blocks(x) and (pieces := _blocked(a, d := _described(a, forms, options))):
             return _in_blocks(a, d, values, pieces, is_spent)

@@ -35,7 +35,7 @@ class Emitter:
             value = example(node)
             if node.op == "placeholder" and isinstance(value, torch.Tensor):
                 self.known[node] = self._supply(node)
-            elif not node.meta.get("is_size"):
+            elif node.op != "placeholder" and not node.meta.get("is_size"):
                 self.copy(node)
             elif isinstance(value, torch.Size):
                 sizes = tuple(self.size(size_of(size)) for size in value)

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.errors import RefusalError
 from primitive_cache.graph import fusion
-from primitive_cache.graph.nodes import FROZEN, PRODUCTS, VIEWS, Node, as_text
+from primitive_cache.graph.nodes import DIRECT, PRODUCTS, VIEWS, Node, as_text
 from primitive_cache.torch import expansion, freezing, reading, rewriting
 from primitive_cache.torch.emitting import Emitter
 from primitive_cache.torch.reading import dtype_of, example, name_of, shape_of, storage, symbols_of
@@ -222,15 +222,17 @@ class Partition:
         inputs = [builder.nodes[node] for node in builder.inputs]
         nodes, notes = fusion.fuse([*inputs, *builder.nodes.values(), *results])
         self._report.fused(notes)
+        text = as_text(nodes)
         for fused in nodes:
-            if self._is_frozen and fused.op == "convolution":
-                fused.inputs[1].options = (FROZEN,)
+            if fused.op == "convolution":
+                fused.inputs[1].options = (DIRECT,)
+        direct = as_text(nodes)
         for given in builder.nodes:
             if isinstance(given, Fixed) and len(shape_of(given.node)) > 1:
                 self._report.saw(given.node.name, example(given.node).numel(), None)
         segment = Segment(
             len(self._loader.recipes),
-            as_text(nodes),
+            (direct if self._is_frozen else text, direct),  # Frozen weights must not grow.
             [node.dtype for node in inputs],
             self._original(stretch, builder.inputs, outputs),
             self._report,

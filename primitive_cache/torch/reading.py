@@ -13,6 +13,7 @@ from torch import SymInt, Tensor, fx
 from torch.nn import functional
 
 _HOMES = functional, torch, operator, torch._C._nn, torch.special
+_PROPERTIES: dict[Any, str] = {torch.ops.aten.numpy_T: ".T", torch.ops.aten.mT: ".mT"}  # From 2.14.
 _ALIASES = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat"}
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 _AUGMENTED = {f"i{name}" for name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift")}
@@ -35,6 +36,8 @@ def spelling(node: fx.Node) -> str:
     name = getattr(node.target, "__name__", "")
     if node.op == "call_function" and node.target is getattr:
         return f".{node.args[1]}"
+    if node.target in _PROPERTIES:
+        return _PROPERTIES[node.target]
     is_known = any(getattr(home, name, None) is node.target for home in _HOMES)
     return name if node.op == "call_function" and is_known else ""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from primitive_cache.errors import RefusalError
+from primitive_cache.errors import LargeInputError, RefusalError
 from primitive_cache.graph import entries
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.sources import Context
@@ -23,11 +23,19 @@ class Segment:
     __name__ = "plan"
 
     def __init__(
-        self, number: int, text: str, dtypes: Sequence[str], original: fx.Graph, report: Report
+        self,
+        number: int,
+        texts: tuple[str, str],
+        dtypes: Sequence[str],
+        original: fx.Graph,
+        report: Report,
     ) -> None:
-        """`original` takes the context's symbols and tensors, then the inputs."""
+        """The second text does without Winograd's method.
+
+        `original` takes the context's symbols and tensors, then the inputs.
+        """
         self._number = number
-        self._text = text
+        self._text, self._direct = texts
         self._dtypes = dtypes
         self._graph = original
         self._report = report
@@ -59,6 +67,9 @@ class Segment:
             ]
             addresses += map(Tensor.data_ptr, results)
             entry.run(addresses, context.state.weights[self._number], context.read)
+        except LargeInputError:
+            self._text = self._direct
+            return self(context, sizes, *inputs)
         except RefusalError as refusal:
             self._report.refused(str(refusal))
         else:

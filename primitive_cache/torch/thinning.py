@@ -1,4 +1,4 @@
-"""Drop those of Dynamo's guards that cannot change an answer, and add one that it lacks."""
+"""Drop those of Dynamo's guards that cannot change an answer, and add those that it lacks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from primitive_cache.torch.replacement import LayerForward
 
 # Gradients are off. And a hook in one of the others is also in `_forward_hooks` or its like.
 _IDLE_HOOKS = re.compile(r"\._(backward_(pre_)?hooks|forward_(pre_)?hooks_with_kwargs)$")
-_CHILD = re.compile(r"L\['module'\](\._modules\['[^']*'\])+")
+_CHILD = re.compile(r"L\['module'\](\._modules\['[^']*'\])*")
 _OF_CLASS = re.compile(r"type\((L\['module'\][^()]*)\)(.*)")
 _OF_FORWARD = re.compile(r"(?:type\()?(L\['module'\][^()]*\.forward)(?:\.module|\)\.__call__)?")
 
@@ -38,12 +38,14 @@ def thin_guards() -> None:
             return is_new
         return True
 
-    # Dynamo takes a module's class for proof of its `forward`, but programs patch that.
+    # Dynamo takes a module's class for proof of its methods, but programs patch those.
     for guard in list(guards):
-        is_child = guard.create_fn_name() == "TYPE_MATCH" and _CHILD.fullmatch(guard.name)
-        if is_child and inspect.isfunction(getattr(type(value(guard.name)), "forward", None)):
-            source = AttrSource(TypeSource(guard.originating_source), "forward")
-            guards.add(source.make_guard(GuardBuilder.CLOSURE_MATCH))
+        if guard.create_fn_name() == "NOT_PRESENT_IN_GENERIC_DICT" and _CHILD.fullmatch(guard.name):
+            kind = type(value(guard.name))
+            for name in (guard.create_fn.keywords["attr"], "__call__"):  # type: ignore[attr-defined]
+                if inspect.isfunction(inspect.getattr_static(kind, name, None)):
+                    source = AttrSource(TypeSource(guard.originating_source), name)
+                    guards.add(source.make_guard(GuardBuilder.CLOSURE_MATCH))
     kept = [guard for guard in guards if is_needed(guard.name, guard.create_fn_name())]
     guards.clear()
     guards.update(kept)  # type: ignore[arg-type]

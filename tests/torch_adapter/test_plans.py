@@ -66,6 +66,24 @@ def test_a_request_with_nan_gets_pytorchs_answer_and_leaves_no_trace():
     assert "fell back 5 times, because a value is NaN" in summary(fast)
 
 
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(8, 8)
+
+    def forward(self, x):
+        count, length, _ = x.shape
+        return self.line(x).view(count, length, 2, 4).relu()
+
+
+def test_a_refused_plan_that_names_sizes_gets_pytorchs_answer():
+    fast, x = optimize(model := Heads().eval()), torch.randn(3, 5, 8)
+    x[0, 0, 0] = torch.nan
+    with torch.no_grad():
+        assert_same(fast(x), model(x))
+    assert "because a value is NaN" in summary(fast)
+
+
 def test_a_size_that_returns_earns_an_exact_plan_and_kept_results_stay():
     fast = optimize(model := trained(Maps(16)))
     inputs = [torch.randn(1, 3, 50, width) for width in (50, 51, *[53] * 40)]

@@ -28,7 +28,10 @@ class Gate(nn.Module):
     power = 1
 
     def forward(self, x):
-        return x.sigmoid() ** self.power * (3 if hasattr(self, "extra") else 1)
+        return self.squashed(x) ** self.power * (3 if hasattr(self, "extra") else 1)
+
+    def squashed(self, x):
+        return x.sigmoid()
 
 
 class Model(nn.Module):
@@ -63,6 +66,8 @@ CHANGES = {
     "shadowed attribute": lambda m, _: setattr(m.layers[1], "power", 2),
     "class attribute": lambda _, patch: patch.setattr(Gate, "power", 3),
     "method": lambda _, patch: patch.setattr(Gate, "forward", Other.forward),
+    "helper method": lambda _, patch: patch.setattr(Gate, "squashed", Other.forward),
+    "call": lambda _, patch: patch.setattr(Gate, "__call__", Other.forward),
     "own forward": lambda m, _: setattr(m.layers[1], "forward", torch.sin),
     "class": lambda m, _: setattr(m.layers[1], "__class__", Other),
     "module": lambda m, _: m.layers.__setitem__(1, Other()),

@@ -25,7 +25,8 @@ def kinds():
 
 @pytest.fixture
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(patches, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(patches, "pays", lambda *given: True)
+    monkeypatch.setattr(patches, "_LONG_ROW", 0)
     monkeypatch.setattr(patches, "_BAND_BYTES", 0)
     monkeypatch.setattr(patches, "_FEWEST_PATCHES", 100)
 
@@ -139,6 +140,21 @@ def test_weights_grow_only_where_it_pays_and_never_when_frozen(freeze, side, cop
     compare(fast := optimize(model, freeze=freeze), model, torch.randn(1, 64, side, side), ours=1)
     packed = pc.memory().weights.current - before
     assert packed == pytest.approx(copies * fast[0].weight.nbytes, rel=0.01)
+
+
+@pytest.mark.parametrize("outlier", [250, -1e3, 1e6, 1e15])
+def test_an_outlier_does_not_reach_its_neighbours(outlier):
+    fast, x = optimize(model := wide().append(nn.Tanh())), torch.randn(1, 64, 20, 20)
+    compare(fast, model, x, ours=1)
+    x[0, 0, 6, 6] = outlier
+    compare(fast, model, x, ours=1)
+    assert "PointProducts" in kinds() and ("BlockedConvolution" in kinds()) == (outlier != 250)
+
+
+@pytest.mark.parametrize("shape", [(1, 64, 1, 2000), (1, 64, 4, 1000), (400, 64, 2, 2)])
+def test_thin_maps_do_without(shape):
+    compare(optimize(model := wide()), model, torch.randn(shape), ours=1)
+    assert "BlockedConvolution" in kinds()
 
 
 def test_a_model_of_mostly_other_convolutions_keeps_its_blocked_maps():
