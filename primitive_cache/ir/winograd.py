@@ -18,7 +18,7 @@ from primitive_cache.ir.windows import Window
 # The last point is infinity. Pairing 1/2 with -2 rounds less than the usual 2 and -2.
 _POINTS = 1, -1, 0, 0.5, -2
 # Fewer channels save less than the transforms cost.
-_FEWEST_CHANNELS = 48
+_FEWEST_CHANNELS = 64
 #: About what it takes of the plain convolution's time.
 SHARE_OF_TIME = 0.5
 # Long patches take more weights: 4, 2.7 and 1.8 times the filter's. A wide layer has small maps as

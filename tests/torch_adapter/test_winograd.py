@@ -26,15 +26,14 @@ def kinds():
 @pytest.fixture
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(patches, "pays", lambda *given: True)
-    monkeypatch.setattr(patches, "_LONG_ROW", 0)
-    monkeypatch.setattr(patches, "_BAND_BYTES", 0)
+    monkeypatch.setattr(patches, "_REGION_BYTES", 0)
     monkeypatch.setattr(patches, "_FEWEST_PATCHES", 100)
 
 
 @pytest.mark.usefixtures("_at_any_size")
 @pytest.mark.parametrize(
     ("inputs", "outputs", "padding", "bias"),
-    [(48, 50, 1, True), (51, 48, 0, False), (130, 128, (0, 1), True), (260, 256, (1, 0), True)],
+    [(64, 66, 1, True), (67, 64, 0, False), (130, 128, (0, 1), True), (260, 256, (1, 0), True)],
 )
 def test_every_size_is_as_close_as_documented(inputs, outputs, padding, bias):
     torch.manual_seed(0)
@@ -62,8 +61,8 @@ class Blocks(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.convs = nn.ModuleList(nn.Conv2d(48, 48, 3, padding=1) for _ in range(7))
-        self.norm, self.thin = nn.BatchNorm2d(48), nn.Conv2d(48, 48, 1)
+        self.convs = nn.ModuleList(nn.Conv2d(64, 64, 3, padding=1) for _ in range(7))
+        self.norm, self.thin = nn.BatchNorm2d(64), nn.Conv2d(64, 64, 1)
 
     def forward(self, x):
         a, b, c, d, e, f, g = self.convs
@@ -83,7 +82,7 @@ def test_a_residual_is_overwritten_only_when_nothing_reads_it(layout, size):
     torch.manual_seed(0)
     fast = optimize(model := trained(Blocks()))
     for _ in range(2):
-        compare(fast, model, torch.randn(2, 48, *size).contiguous(memory_format=layout), ours=8)
+        compare(fast, model, torch.randn(2, 64, *size).contiguous(memory_format=layout), ours=8)
     assert "PointProducts" in kinds()
 
 
@@ -92,7 +91,7 @@ class Pooled(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.convs = nn.ModuleList(nn.Conv2d(48, 48, 3, padding=1) for _ in range(3))
+        self.convs = nn.ModuleList(nn.Conv2d(64, 64, 3, padding=1) for _ in range(3))
 
     def forward(self, x):
         first, second, third = self.convs
@@ -105,7 +104,7 @@ def test_a_buckets_border_stays_out_of_the_patches():
     fast, draw = optimize(model := Pooled().eval()), random.Random(0).randint
     for _ in range(20):
         poison()
-        compare(fast, model, torch.randn(1, 48, draw(25, 48), draw(25, 48)), ours=3)
+        compare(fast, model, torch.randn(1, 64, draw(25, 48), draw(25, 48)), ours=3)
     assert "PointProducts" in kinds()
     assert len({current().find(key).plan for key in list(current().slots)}) <= 5
 

@@ -26,6 +26,9 @@ from primitive_cache.ir.descriptors import FromPoints, PointProducts, ToPoints
 from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
 
 _MANY_PRODUCTS = 100  # More short ones take longer than a copy that makes their rows long.
+# A patch takes about so many multiplications for each value anyway, and the steps that one matrix
+# saves are worth so many of a vector's.
+_SHORT, _SPARE_PRODUCTS = 8, 100_000
 _TURNED = 0, 3, 1, 2, 4
 _TYPICAL_ROWS = 64
 
@@ -51,7 +54,7 @@ def from_points(p: Program, d: FromPoints) -> None:
 
 def _lines(maps: Tensor) -> Tensor:
     count, channels, height, width = maps.shape
-    return maps.like((count, height, width * channels))
+    return maps.view((count, height, width * channels), (maps.strides[0], maps.strides[2], 1))
 
 
 def _across(
@@ -61,16 +64,17 @@ def _across(
     (count, down, rows, pitch), (_, across, patches, channels) = half.shape, whole.shape
     width, columns = pitch // channels, patches // (count * rows)
     line = half.like((count, down, rows, width, channels)).swap(0, 1)
-    if down * count * rows * (1 if _is_short(p, width) else columns) > _MANY_PRODUCTS:
+    if down * count * rows * (1 if _is_short(p, line) else columns) > _MANY_PRODUCTS:
         row = count * rows * channels
         return turn(line).like((down, width, row)), whole.like((down, across, columns, row))
     values = whole.like((down, across, columns, count, rows, channels))
     return line, values.permute((0, 3, 4, 1, 2, 5))
 
 
-def _is_short(p: Program, positions: int) -> bool:
+def _is_short(p: Program, line: Tensor) -> bool:
     """Whether one matrix for all patches, mostly of zeros, costs less than several steps."""
-    return positions <= 2 * p.lib.lanes
+    positions = line.shape[-2]
+    return positions <= _SHORT or (positions - _SHORT) * line.size <= _SPARE_PRODUCTS * p.lib.lanes
 
 
 def _spread(p: Program, line: Tensor, values: Tensor, before: int) -> None:
@@ -96,7 +100,7 @@ def _runs(
     """
     (points, patches), size, axis = values.shape[-3:-1], line.shape[-2], line.ndim - 2
     step, span, pitch = points - 2, matrix.shape[1], line.strides[axis]
-    if _is_short(p, size):
+    if _is_short(p, line):
         whole = np.zeros((points, patches, patches * step + 2))
         for at in range(patches):
             whole[:, at, at * step : at * step + span] = matrix
@@ -125,13 +129,8 @@ def _multiply(
     keep = [axis for axis, n in enumerate(dst.shape) if n > 1 or axis >= dst.ndim - 2]
     src, dst = src.permute(keep), dst.permute(keep)
     left = p.constant(matrix, "float32")
-    _add_gemm(
-        p,
-        left.view(dst.shape[:-2] + left.shape, (0,) * (dst.ndim - 2) + left.strides),
-        src,
-        dst,
-        after,
-    )
+    left = left.view(dst.shape[:-2] + left.shape, (0,) * (dst.ndim - 2) + left.strides)
+    _add_gemm(p, left, src, dst, after)
 
 
 def _add_gemm(
