@@ -89,7 +89,8 @@ class CapturedForward:
         elif IS_AVAILABLE:
             if self._find and _is_dynamo_on() and (function := self._find(module, args, kwargs)):
                 self._unused = 0
-                return function(module, args, kwargs)
+                with torch._C._PreserveDispatchKeyGuard():  # A graph may fail inside an autocast.
+                    return function(module, args, kwargs)
             if self._captured and (result := self._captured(module, args, kwargs)) is not _MISS:
                 self._unused = 0
                 return result

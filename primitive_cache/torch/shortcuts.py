@@ -14,6 +14,7 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,21 +83,22 @@ class _Facts:
             return bool(found and self._note(test, value, sys.intern(found[1])))
         return kind in _BY_IDENTITY or (kind == "EQUALS_MATCH" and _is_immutable(value))
 
-    def checker(self) -> Callable[[], bool]:
+    def checks(self) -> tuple[Callable[[], bool], Callable[[], bool]]:
+        """Return one for the calls, and one for the tensors, whose form depends on the mode too."""
         groups: list[Any] = [(call, *zip(*rows, strict=True)) for call, rows in self._rows.items()]
         tensors = tuple(self._tensors.values())
         forms: Any = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
-        def hold() -> bool:
+        def are_same() -> bool:
             try:
                 for function, results, *columns in groups:
                     if not all(map(operator.is_, map(function, *columns), results)):
                         return False
             except Exception:  # As for Dynamo, whatever cannot be read has changed.
                 return False
-            return bool(forms.check(*tensors))
+            return True
 
-        return hold
+        return are_same, partial(forms.check, *tensors)
 
 
 def _children(manager: Any, value: Any) -> Iterator[tuple[Any, tuple[Any, ...] | None]]:
@@ -135,8 +137,13 @@ class _Shortcut:
             if (source := manager.get_source()) in roots:
                 facts.cover(manager, roots[source])
         covered = facts.sources[True] - facts.sources[False]
-        self.guards, self.function, self.facts_hold = guards, function, facts.checker()
+        self.guards, self.function = guards, function
+        self.has_same_objects, self._has_same_forms = facts.checks()
         self.rest = guards.root.clone_manager(lambda manager: manager.get_source() not in covered)
+
+    def holds(self) -> bool:
+        is_known = self.guards.cache_entry is not None
+        return is_known and self.has_same_objects() and self._has_same_forms()
 
 
 class Shortcuts:
@@ -152,7 +159,7 @@ class Shortcuts:
         given = {"module": module, "args": args, "kwargs": kwargs}
         for shortcut in self._each:
             if shortcut.rest.check(given):
-                if shortcut.facts_hold() and shortcut.guards.cache_entry is not None:
+                if shortcut.holds():
                     return shortcut.function
                 self._each, self._wait = [], 2 * self._wait  # They hold what the model let go of.
                 self._left = self._wait
@@ -160,6 +167,7 @@ class Shortcuts:
         self._left -= 1
         if self._left < 0:
             self._left = self._wait
+            self._each = [shortcut for shortcut in self._each if shortcut.has_same_objects()]
             self._add(given)
         return None
 
@@ -169,6 +177,6 @@ class Shortcuts:
             if guards.cache_entry is not None and guards.check(given):
                 function = types.FunctionType(code, self._function.__globals__)
                 shortcut = _Shortcut(guards, function, given["module"])
-                if guards.check(given) and shortcut.facts_hold():  # Nothing changed meanwhile.
+                if guards.check(given) and shortcut.holds():  # Nothing changed meanwhile.
                     self._each = [*(s for s in self._each if s.guards is not guards), shortcut]
                 return

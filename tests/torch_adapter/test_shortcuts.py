@@ -148,3 +148,31 @@ def test_a_reset_of_dynamo_ends_it(taken):
     torch._dynamo.reset()
     assert_same(fast(x), model(x))
     assert not taken[-1]
+
+
+class Casting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(8, 8)
+
+    def forward(self, x, rows):
+        y = self.line(x)
+        with torch.autocast("cpu"):
+            return y[rows]
+
+
+def test_an_error_inside_a_context_does_not_leave_it_on(taken):
+    fast, x = optimize(Casting().eval()), torch.randn(4, 8)
+    for _ in range(3):
+        fast(x, torch.tensor([0, 1]))
+    with pytest.raises(IndexError):
+        fast(x, torch.tensor([0, 9]))
+    assert taken[-1] and not torch.is_autocast_enabled("cpu")
+
+
+def test_a_module_that_was_replaced_is_let_go(taken):
+    fast, _ = warmed(taken, x := torch.randn(4, 8))
+    old, fast.layers = weakref.ref(fast.layers[0].weight), nn.Sequential(nn.Linear(8, 8)).eval()
+    fast(x), fast(x)
+    gc.collect()
+    assert old() is None
