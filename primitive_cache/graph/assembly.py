@@ -183,6 +183,22 @@ class Assembly:
             if tensor and (life := self._lives.get(tensor.slot)):
                 life[2] = len(self._steps) - 1
 
+    def overwrite(
+        self, matrix: Tensor, describe: Callable[..., Descriptor], *others: Tensor | None
+    ) -> None:
+        """Add `describe(dst, src, *others)` in place. The rest of the temporary is spoiled."""
+        rows, start = matrix.shape[0], 0
+        lengths = [rows] if self.is_exact else tiles.lengths_apart(rows)
+        matrix = self.lengthened(matrix, sum(lengths))
+        for length in lengths:
+            part = matrix.narrow(0, start, length)
+            pieces, loss = self.pieces(
+                describe(Tensor(*part[:3], OUTPUT), *in_slots([part, *others]))
+            )
+            self.run(pieces, [part, *others], part)
+            self.loss += loss + _STEP * bool(start)
+            start += length
+
     def add(self, d: Descriptor, inputs: Sequence[Tensor | None], dst: Tensor) -> None:
         """Add a step that other plans of these sizes share."""
         self.run([(self.part(d, partial(compile_exact, d, d.dst, self._supply)), {})], inputs, dst)

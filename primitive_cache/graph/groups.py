@@ -36,10 +36,17 @@ def _lengths(positions: int) -> list[int]:
 
 
 def normalize(
-    a: Assembly, src: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
+    a: Assembly,
+    is_in_place: bool,
+    src: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    eps: float,
 ) -> Tensor:
+    """Only a batch of one can be `is_in_place`, since tiles spoil the rows behind them."""
     count, channels = src.shape[:2]
-    positions, dst = src.size // (count * channels), a.like(src)
+    positions, dst = src.size // (count * channels), src if is_in_place else a.like(src)
     lengths = _lengths(positions)
     shares = np.array(lengths) / positions
     found, pooled = (a.temporary(src.like((n, channels))) for n in (2 * len(lengths), 2))
@@ -58,6 +65,9 @@ def normalize(
             start += length
         a.act(partial(_pool, found, pooled, shares, groups, eps), found, pooled)
         inputs = [rows, *vectors, weight, bias]
+        if is_in_place:
+            a.overwrite(rows, partial(BatchNorm, eps=eps), *inputs[1:])
+            break
         pieces, loss = a.pieces(BatchNorm(Tensor(*target[:3], OUTPUT), *in_slots(inputs), eps))  # type: ignore[call-arg]
         a.run(pieces, inputs, target)
         a.loss += loss

@@ -32,6 +32,7 @@ from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, channels_last
 
 _MOST_DIRECT_SCORES = 1 << 18
+_LEAST_IN_PLACE = 1 << 20  # Bytes. A smaller tensor adds little to the block.
 _BLOCKED_ATTENTION = 60  # The microseconds that a call of it loses, on short inputs.
 
 
@@ -151,12 +152,26 @@ class Planner(Layouts):
             return Value(self.apply(OPERATORS["group_norm"].rule, inputs, *options))
         output = Output(inputs[0].dtype, None, OneDnn.max_bytes)
         OPERATORS["group_norm"].rule(output, *in_slots(inputs), *options)  # It validates.
-        return Value(groups.normalize(self, *inputs, *options))
+        is_in_place = inputs[0].shape[0] == 1 and self._may_overwrite(*inputs)
+        return Value(groups.normalize(self, is_in_place, *inputs, *options))
 
     def unary(self, values: Values, *function: Any) -> Value:
         (value,) = values
         tensor = value.tensor if value.lanes else self.dense(value.tensor, value.tensor.order)
-        return Value(self.apply(_unary, [tensor], activation_of(*function)), value.lanes)
+        activation = activation_of(*function)
+        if not self._may_overwrite(tensor):
+            return Value(self.apply(_unary, [tensor], activation), value.lanes)
+        self.overwrite(tensor.like((tensor.size, 1)), partial(ds.Unary, function=activation))
+        return Value(tensor, value.lanes)
+
+    def _is_spent(self, tensor: Tensor, *others: Tensor | None) -> bool:
+        """Whether no later row reads an operand's memory, and none of the `others` lies in it."""
+        is_shared = any(other and other.slot == tensor.slot for other in others)
+        return self._last_read.get(tensor.slot, 0) <= self._number and not is_shared
+
+    def _may_overwrite(self, tensor: Tensor, *others: Tensor | None) -> bool:
+        is_worth = tensor.nbytes >= _LEAST_IN_PLACE and self._number not in self._results
+        return is_worth and self.is_temporary(tensor) and self._is_spent(tensor, *others)
 
     def binary(self, values: Values, kind: str) -> Value:
         left, right = values
@@ -217,8 +232,7 @@ class Planner(Layouts):
         is_spent = False
         if residual:
             self._require_alike(self._number, self._row.inputs[3])
-            slot = residual.tensor.slot
-            is_spent = self._last_read[slot] == self._number and slot != x.tensor.slot
+            is_spent = self._is_spent(residual.tensor, x.tensor)
         patch = self._patches.get(self._number)
         return products.convolution(self, values, geometry, activation, patch, is_spent)
 

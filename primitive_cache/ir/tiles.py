@@ -71,6 +71,11 @@ def _cover(size: int, bits: int = 3, edge: int = 0) -> list[tuple[int, int]]:
     return [(0, head), (size - tail, tail)]
 
 
+def lengths_apart(size: int) -> list[int]:
+    """Return the lengths of tiles that do not overlap. The last may reach beyond `size`."""
+    return [length for _, length in _cover(size)]
+
+
 def _cover_sparingly(size: int) -> list[tuple[int, int]]:
     """Use more tiles, of only the sizes 16, 64, 256 and so on. The last one may overlap."""
     if size < OWN_TILE:

@@ -151,6 +151,33 @@ def test_a_group_norm_of_a_new_size_creates_next_to_nothing(batch, groups):
     assert "nearly constant" in summary(fast)
 
 
+class Front(nn.Module):
+    """A large map, which is normalized and activated. `kept` names one that is read again."""
+
+    def __init__(self, kept):
+        super().__init__()
+        self.wide, self.narrow = nn.Conv1d(1, 64, 3), nn.Conv1d(64, 1, 1)
+        self.norm, self.kept = nn.GroupNorm(16, 64), kept
+
+    def forward(self, x):
+        maps = {"wide": self.wide(x)}
+        maps["norm"] = self.norm(maps["wide"])
+        y = self.narrow(functional.gelu(maps["norm"]))
+        return y + maps[self.kept][:, 5:6] if self.kept else y
+
+
+@pytest.mark.parametrize(
+    ("batch", "kept", "copies"), [(1, None, 1), (1, "wide", 2), (1, "norm", 2), (2, None, 2)]
+)
+def test_a_large_map_is_overwritten_once_nothing_else_reads_it(batch, kept, copies):
+    fast = optimize(model := Front(kept).eval())
+    for length in (5000, 4098, 4099, 4100, 5121, 5122, 5123, 6000, 8193):
+        poison()
+        compare(fast, model, torch.randn(batch, 1, length), ours=2)
+        plan = current().find(list(current().slots)[-1]).plan
+        assert round(plan.schedule._block_bytes / (batch * length * 64 * 4)) == copies
+
+
 def test_many_1d_filters_share_from_the_first_call():
     layers = [nn.Conv1d(16, 16, 3, padding=n, dilation=n) for n in range(1, 7)]
     fast = optimize(model := nn.Sequential(*layers).eval())
