@@ -183,6 +183,14 @@ class Assembly:
             if tensor and (life := self._lives.get(tensor.slot)):
                 life[2] = len(self._steps) - 1
 
+    def write(
+        self, dst: Tensor, describe: Callable[..., Descriptor], *inputs: Tensor | None
+    ) -> None:
+        """Add `describe(dst, *inputs)`, in tiles where it has them."""
+        pieces, loss = self.pieces(describe(Tensor(*dst[:3], OUTPUT), *in_slots(inputs)))
+        self.run(pieces, inputs, dst)
+        self.loss += loss
+
     def overwrite(
         self, matrix: Tensor, describe: Callable[..., Descriptor], *others: Tensor | None
     ) -> None:
@@ -192,12 +200,9 @@ class Assembly:
         matrix = self.lengthened(matrix, sum(lengths))
         for length in lengths:
             part = matrix.narrow(0, start, length)
-            pieces, loss = self.pieces(
-                describe(Tensor(*part[:3], OUTPUT), *in_slots([part, *others]))
-            )
-            self.run(pieces, [part, *others], part)
-            self.loss += loss + _STEP * bool(start)
+            self.write(part, describe, part, *others)
             start += length
+        self.loss += _STEP * (len(lengths) - 1)
 
     def add(self, d: Descriptor, inputs: Sequence[Tensor | None], dst: Tensor) -> None:
         """Add a step that other plans of these sizes share."""

@@ -16,7 +16,7 @@ from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.checks import is_flat, most_deviations
 from primitive_cache.backends.onednn.schedule import FLAT, Frame
 from primitive_cache.errors import RefusalError
-from primitive_cache.graph.assembly import Assembly, in_slots
+from primitive_cache.graph.assembly import Assembly
 from primitive_cache.ir.descriptors import BatchNorm, Moments
 from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
 
@@ -56,6 +56,7 @@ def normalize(
         d = Moments(result._replace(slot=OUTPUT), tile)
         plans[length] = a.part(d, partial(compile_exact, d, d.dst))
     vectors = [pooled.narrow(0, row, 1).like((channels,)) for row in (0, 1)]
+    describe = partial(BatchNorm, eps=eps)
     for sample in range(count):
         rows, target = (t.narrow(0, sample, 1).like((positions, channels)) for t in (src, dst))
         start = 0
@@ -64,13 +65,10 @@ def normalize(
             a.run([(plans[length], shifts)], [rows], found)
             start += length
         a.act(partial(_pool, found, pooled, shares, groups, eps), found, pooled)
-        inputs = [rows, *vectors, weight, bias]
         if is_in_place:
-            a.overwrite(rows, partial(BatchNorm, eps=eps), *inputs[1:])
-            break
-        pieces, loss = a.pieces(BatchNorm(Tensor(*target[:3], OUTPUT), *in_slots(inputs), eps))  # type: ignore[call-arg]
-        a.run(pieces, inputs, target)
-        a.loss += loss
+            a.overwrite(rows, describe, *vectors, weight, bias)
+        else:
+            a.write(target, describe, rows, *vectors, weight, bias)
     return dst
 
 
