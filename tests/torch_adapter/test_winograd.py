@@ -33,7 +33,10 @@ def _at_any_size(monkeypatch):
 @pytest.mark.usefixtures("_at_any_size")
 @pytest.mark.parametrize(
     ("inputs", "outputs", "padding", "bias"),
-    [(64, 66, 1, True), (67, 64, 0, False), (130, 128, (0, 1), True), (260, 256, (1, 0), True)],
+    [
+        *((64, 66, 1, True), (67, 64, 0, False), (130, 128, (0, 1), True)),
+        *((256, 250, (1, 0), True), (260, 256, 1, True)),
+    ],
 )
 def test_every_size_is_as_close_as_documented(inputs, outputs, padding, bias):
     torch.manual_seed(0)

@@ -23,7 +23,7 @@ from primitive_cache.backends.onednn.plan import (
     address,
     aligned_bytes,
 )
-from primitive_cache.backends.protocol import Supply
+from primitive_cache.backends.protocol import Packing, Supply
 from primitive_cache.ir.tensors import OUTPUT, SCRATCH, Tensor, coalesce
 
 _MAPPED_FROM = 256 << 10
@@ -60,8 +60,9 @@ class Program(Assembly):
         self._names: list[str] = []
         self.nbytes = 0
         self._layouts: dict[object, MemoryDesc] = {}
-        self._reorders: dict[object, tuple[PrimitiveDesc, Handle]] = {}
-        self._packing: WeightLayout | None = None
+        self._reorders: dict[object, PrimitiveDesc] = {}
+        self._primitives: dict[PrimitiveDesc, Handle] = {}
+        self._packing: Packing | None = None
         self.check: Check | None = None
 
     def layout(self, tensor: Tensor | None) -> MemoryDesc | None:
@@ -84,10 +85,10 @@ class Program(Assembly):
                 dst, src = coalesce(dst, dense)
         form = src[:3], dst[:3]
         if form not in self._reorders:
-            desc = PrimitiveDesc(self.lib, "reorder", self.layout(src), self.layout(dst))
-            self._reorders[form] = desc, self._compile(desc)
+            layouts = self.layout(src), self.layout(dst)
+            self._reorders[form] = PrimitiveDesc(self.lib, "reorder", *layouts)
         arguments: dict[int, Buffer] = {Arg.SRC: self.buffer(src), Arg.DST: self.buffer(dst)}
-        self._add_compiled(*self._reorders[form], arguments, sweep)
+        self.add_as_it_is(self._reorders[form], arguments, sweep)
 
     def add(
         self,
@@ -127,7 +128,12 @@ class Program(Assembly):
         self, desc: PrimitiveDesc, arguments: dict[int, Buffer], sweep: Sweep | None = None
     ) -> None:
         """Add a primitive whose arguments have the layouts that it wants."""
-        self._add_compiled(desc, self._compile(desc), arguments, sweep)
+        if desc not in self._primitives:
+            self._names.append(_name(desc))
+            self._primitives[desc], nbytes = footprint.create(desc)
+            self.nbytes += nbytes
+        pad = desc.memory_desc(Arg.SCRATCHPAD) if desc.nbytes(Arg.SCRATCHPAD) else None
+        self._steps.append((Step(self._primitives[desc], arguments, sweep), pad))
 
     def add_shared(self, kernel: Kernel, arguments: Mapping[int, Tensor]) -> None:
         """Add a primitive that takes its sizes when it runs."""
@@ -140,11 +146,9 @@ class Program(Assembly):
         desc = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
         self.add_as_it_is(desc, {Arg.SRC: src, Arg.DST: dst})
 
-    def packed(
-        self, weight: Tensor, layout: MemoryDesc, kind: type[WeightLayout] | None = None
-    ) -> Buffer:
-        """Ask the layer that owns `weight` to supply it in `layout`."""
-        self._packing = (kind or WeightLayout)(self.lib, weight, layout)
+    def packed(self, weight: Tensor, layout: MemoryDesc, packing: Packing | None = None) -> Buffer:
+        """Ask the layer that owns `weight` to supply it in `layout`, by a reorder or `packing`."""
+        self._packing = packing or WeightLayout(self.lib, weight, layout)
         return Buffer(layout, weight.slot)
 
     def finish(self, dst: Tensor) -> OneDnnPlan:
@@ -172,22 +176,6 @@ class Program(Assembly):
             return given
         return Buffer(self._strided(given), given.slot, given.offset * given.itemsize)
 
-    def _compile(self, desc: PrimitiveDesc) -> Handle:
-        self._names.append(_name(desc))
-        primitive, nbytes = footprint.create(desc)
-        self.nbytes += nbytes
-        return primitive
-
-    def _add_compiled(
-        self,
-        desc: PrimitiveDesc,
-        primitive: Handle,
-        arguments: dict[int, Buffer],
-        sweep: Sweep | None = None,
-    ) -> None:
-        pad = desc.memory_desc(Arg.SCRATCHPAD) if desc.nbytes(Arg.SCRATCHPAD) else None
-        self._steps.append((Step(primitive, arguments, sweep), pad))
-
 
 class _Packed:
     __slots__ = ("_charge", "array")
@@ -203,14 +191,14 @@ class WeightLayout:
         self.nbytes = layout.nbytes
         self._lib = lib
         self.weight = weight
-        self._layout = layout
+        self.layout = layout
 
     def reorder(self) -> OneDnnPlan:
         """Return a plan that packs weights which have the descriptor's strides."""
         with forking.native_code():
             program = Program(self._lib)
             given = Buffer(MemoryDesc.strided(self._lib, self.weight), 0)
-            program.reorder(given, Buffer(self._layout, OUTPUT))
+            program.reorder(given, Buffer(self.layout, OUTPUT))
             return program.finish(self.weight)
 
     def pack(self, weight: NDArray[Any]) -> _Packed:

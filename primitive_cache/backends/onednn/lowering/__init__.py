@@ -7,6 +7,7 @@ from typing import Any
 
 from primitive_cache.backends import assembly
 from primitive_cache.backends.onednn.lowering import (
+    avx2,
     convolution,
     matmul,
     normalization,
@@ -31,7 +32,7 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     descriptors.FromPoints: winograd.from_points,
     descriptors.Attention: matmul.attention,
     descriptors.WeightGradient: convolution.weight_gradient,
-    descriptors.Linear: matmul.linear,
+    descriptors.Linear: avx2.linear,
     descriptors.Matmul: matmul.matmul,
     descriptors.Softmax: normalization.softmax,
     descriptors.LayerNorm: normalization.layer_norm,

@@ -15,7 +15,7 @@ from primitive_cache.backends.onednn.binding.primitive_desc import (
     PrimitiveDesc,
     post_op_operand,
 )
-from primitive_cache.backends.onednn.lowering import leaks, quirks
+from primitive_cache.backends.onednn.lowering import avx2, leaks, quirks
 from primitive_cache.backends.onednn.lowering.pointwise import apply, combine, eltwise, post_ops
 from primitive_cache.backends.onednn.lowering.quirks import Chooser, best
 from primitive_cache.backends.onednn.plan import Buffer
@@ -52,6 +52,12 @@ def _layouts(p: Program, ndim: int) -> list[Layout]:
 def convolution(p: Program, d: Convolution) -> None:
     if d.transposed:
         _transposed(p, d)
+        return
+    if avx2.suits(p.lib, d):
+        if any(d.window.before + d.window.after):
+            src, window = quirks.without_edge(p, d.src, d.window)
+            d = replace(d, src=src, window=window)
+        avx2.convolution(p, d)
         return
     may_leak, before = leaks.is_allowed(p.lib, d), p.nbytes
     desc = _plain(p, d, may_leak)

@@ -32,7 +32,7 @@ _FEW_ROWS = 8  # Up to here, an inner product beats a matmul on unpacked weights
 
 
 @functools.lru_cache(64)
-def _usual_layout(lib: Library, weight: Dims, dtype: str) -> MemoryDesc:
+def usual_layout(lib: Library, weight: Dims, dtype: str) -> MemoryDesc:
     shapes = (_TYPICAL_ROWS, weight[1]), (_TYPICAL_ROWS, weight[0])
     src, dst = (MemoryDesc.strided(lib, Tensor(s, dense_strides(s), dtype)) for s in shapes)
     args = src, MemoryDesc.tagged(lib, weight, data_type_of(dtype)), None, dst
@@ -48,7 +48,7 @@ def _matmul_layout(lib: Library, weight: Dims) -> MemoryDesc | None:
     Later, the inner product is that matmul.
     """
     is_better = lib.version < (3, 4) and lib.lanes == 16 and prod(weight) >= _LARGE
-    return _usual_layout(lib, weight, "float32").transposed() if is_better else None
+    return usual_layout(lib, weight, "float32").transposed() if is_better else None
 
 
 def linear(p: Program, d: Linear) -> None:
@@ -75,7 +75,7 @@ def linear(p: Program, d: Linear) -> None:
         p.add(desc, {Arg.SRC: src, Arg.WEIGHTS: weights, **operands}, {Arg.DST: dst})
 
     if d.packed and inputs:
-        usual = _usual_layout(p.lib, weight.shape, weight.dtype)
+        usual = usual_layout(p.lib, weight.shape, weight.dtype)
         is_many = rows >= _MANY_ROWS and weight.dtype == "float32"
         if is_many and (layout := _matmul_layout(p.lib, weight.shape)):
             with suppress(UnsupportedError):

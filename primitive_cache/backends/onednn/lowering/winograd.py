@@ -18,11 +18,13 @@ from primitive_cache.backends.onednn.binding.constants import RUNTIME_DIM_VAL, A
 from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import SUM, PostOp, PrimitiveDesc
+from primitive_cache.backends.onednn.lowering import avx2
 from primitive_cache.backends.onednn.lowering.pointwise import eltwise
 from primitive_cache.backends.onednn.program import Kernel, Program, WeightLayout
+from primitive_cache.backends.protocol import Packed, Packing
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import winograd
-from primitive_cache.ir.descriptors import FromPoints, PointProducts, ToPoints
+from primitive_cache.ir.descriptors import Epilogue, FromPoints, PointProducts, ToPoints
 from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
 
 _MANY_PRODUCTS = 100  # More short ones take longer than a copy that makes their rows long.
@@ -31,6 +33,7 @@ _MANY_PRODUCTS = 100  # More short ones take longer than a copy that makes their
 _SHORT, _SPARE_PRODUCTS = 8, 100_000
 _TURNED = 0, 3, 1, 2, 4
 _TYPICAL_ROWS = 64
+_WIDE = 256 * 256  # With more weights a point, AVX2's GEMM loses to a packed inner product each.
 
 
 def to_points(p: Program, d: ToPoints) -> None:
@@ -149,17 +152,15 @@ def _gemm(lib: Library, ndim: int, after: Sequence[PostOp]) -> Kernel:
     return Kernel(desc)
 
 
-class _FilterValues(WeightLayout):
-    """Its `weight` is (down, across, inputs, outputs)."""
+class _FilterValues:
+    """Packs a filter's values, which are (points, inputs, outputs)."""
 
-    def __init__(self, lib: Library, weight: Tensor, layout: MemoryDesc) -> None:
-        down, across, *sizes = weight.shape
-        super().__init__(lib, weight.like((down * across, *sizes)), layout)
-        self._patch = down - 2, across - 2
-        self.name = f"{self._patch}{self.name}"
+    def __init__(self, patch: Dims, values: Packing) -> None:
+        self.name, self.nbytes = f"{patch}{values.name}", values.nbytes
+        self._patch, self._values = patch, values
 
-    def pack(self, weight: NDArray[Any]) -> Any:
-        return super().pack(winograd.filter_values(weight, self._patch))
+    def pack(self, weight: NDArray[Any]) -> Packed:
+        return self._values.pack(winograd.filter_values(weight, self._patch))
 
 
 @lru_cache(64)
@@ -174,11 +175,19 @@ def products(p: Program, d: PointProducts) -> None:
     down, across, rows, inputs = d.src.shape
     points, outputs = down * across, d.dst.shape[-1]
     src, dst = d.src.like((points, rows, inputs)), d.dst.like((points, rows, outputs))
+    values, patch = d.weight.like((points, inputs, outputs)), (down - 2, across - 2)
+    if inputs * outputs > _WIDE and avx2.applies(p.lib, values):
+        matrices = avx2.Matrices(p.lib, values.like((points * inputs, outputs)).swap(0, 1), points)
+        each = avx2.Products(p, matrices, _FilterValues(patch, matrices))
+        for at in range(points):
+            read, written = (t.narrow(0, at, 1).like(t.shape[1:]) for t in (src, dst))
+            each.add(read, written, Epilogue(None if at else d.bias), at)
+        return
     layout = _usual_layout(p.lib, points, inputs, outputs)
     desc = PrimitiveDesc(p.lib, "matmul", p.layout(src), layout, None, p.layout(dst))
     if desc.is_reference:
         raise UnsupportedError("oneDNN has no fast product for these patches")
-    weight = p.packed(d.weight.like((down, across, inputs, outputs)), layout, _FilterValues)
+    weight = p.packed(values, layout, _FilterValues(patch, WeightLayout(p.lib, values, layout)))
     p.add(desc, {Arg.SRC: src, Arg.WEIGHTS: weight}, {Arg.DST: dst})
     if d.bias:
         ones = p.constant(np.ones((rows, 1)), "float32")
