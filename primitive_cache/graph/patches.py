@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from math import isqrt, prod
 
+from primitive_cache.backends.onednn.binding import library
 from primitive_cache.graph.assembly import PRODUCTS_PER_MICROSECOND, Assembly, in_slots
 from primitive_cache.ir import winograd
 from primitive_cache.ir.descriptors import Convolution, FromPoints, PointProducts, ToPoints
@@ -18,7 +19,7 @@ _FEWEST_PATCHES = 128  # In a region, since each reads all weights.
 _FEWEST_PRODUCTS, _FEWEST_FOR_ONE_CALL = 6e6, 3e8
 _MOST_SHARE = 0.6  # Of the plain convolution's multiplications.
 # A wide layer with few patches only reads its weights, which a matrix product does best.
-_WIDE, _FEW_PATCHES = 256 * 256, 8
+_WIDE, _FEW_PATCHES, _FEW_WITH_AVX2 = 256 * 256, 8, 24
 # A transform across takes a small product for each column of patches. Many of those pay only for
 # more than this, in rows of patches times the weights for one point.
 _MANY_COLUMNS, _SHORT_ROW = 32, 32 << 10
@@ -31,7 +32,8 @@ def pays(a: Assembly, d: Convolution, patch: Dims) -> bool:
     # The plain convolution skips the padding, which is much of a thin map.
     taps = prod(3 * n - 2 * pad for n, pad in zip((height, width), d.window.before, strict=True))
     products, points = count * taps * channels, rows * columns * (patch[0] + 2) * (patch[1] + 2)
-    is_few = count * rows * columns <= _FEW_PATCHES
+    is_wider = channels > _WIDE and library.load().lanes == 8
+    is_few = count * rows * columns <= (_FEW_WITH_AVX2 if is_wider else _FEW_PATCHES)
     is_streaming = is_few and channels >= _WIDE and min(height, width) > 1
     if not is_streaming and (products < _FEWEST_PRODUCTS or points > _MOST_SHARE * taps):
         return False
