@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
 from functools import partial
+from itertools import chain
+from struct import Struct
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -13,13 +16,12 @@ import numpy as np
 from primitive_cache import accounting, forking
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import Setting
-from primitive_cache.backends.onednn.binding.library import Handle, check
+from primitive_cache.backends.onednn.binding.library import check
+from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.block import array_at, block
 from primitive_cache.backends.onednn.checks import FlatRows, is_flat
 from primitive_cache.backends.onednn.plan import (
     FRAMES_KEPT,
-    Argument,
-    Buffer,
     OneDnnPlan,
     Step,
     address,
@@ -33,6 +35,7 @@ _STEP_BYTES, _BOUND_STEP_BYTES = 500, 2500
 _UNBOUND_CALLS, _MOST_CALLS = 3, 32
 _LONG_STEP = 50  # Microseconds. Steps that take longer gain less, and wait longer for that memory.
 _FEW_ROWS = 400  # Up to here, a loop is faster than NumPy, whose code a product has just evicted.
+_ARGUMENT = Struct("iP")  # dnnl_exec_arg_t
 FLAT = "a normalized row is nearly constant"
 
 #: A slot of the schedule, and an offset in bytes.
@@ -75,15 +78,19 @@ class Frame:
 
 
 class _BoundFrame(Frame):
-    """Has memory objects of its own for all steps, so a call binds only what has moved."""
+    """Has memory objects of its own for all steps, so a call binds only what has moved.
+
+    It holds them as numbers. So many objects would bring on a full garbage collection.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule)
         self._lib = lib = library.load()
-        self.memories: dict[int, list[tuple[c_void_p, int]]] = defaultdict(list)
+        self.memories: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        weakref.finalize(self, _destroy, lib, self.memories).atexit = False
         self.calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
         self._scratch = schedule.slots
-        self._handles: dict[tuple[object, int, int], Handle] = {}
+        known: dict[tuple[object, int, int], int] = {}
         self._stream = lib.new("stream", "stream_create", lib.engine, Setting.stream_default_flags)
         self._passed_stream = passed(self._stream)
         checks = [s.plan.check for s in schedule.steps if isinstance(s, Run)]
@@ -96,13 +103,13 @@ class _BoundFrame(Frame):
         self._rows = 0
         for step in schedule.steps:
             if isinstance(step, Run):
-                self._add(step)
+                self._add(step, known)
             else:
                 self.calls.append((step, ()))
         if flat:
             self.calls.append((_BoundFrame._refuse_flat_rows, ()))
 
-    def _add(self, run: Run) -> None:
+    def _add(self, run: Run, known: dict[tuple[object, int, int], int]) -> None:
         plan, scratch, absolute = run.plan, self._scratch, self._scratch + 1
         diverted = {}
         if isinstance(flat := plan.check, FlatRows):  # One check at the end reads all of these.
@@ -110,12 +117,11 @@ class _BoundFrame(Frame):
             variances = means + self._statistics.strides[0]
             diverted = {flat.offset: means, flat.offset + 4 * flat.rows: variances}
             self._rows += flat.rows
-        execute, handles = self._lib.dll.dnnl_primitive_execute, self._handles
+        execute = self._lib.dll.dnnl_primitive_execute
         for step in cast(Sequence[Step], plan.steps):
             for shifts in step.sweep or ((),):
-                arguments: Any = (Argument * len(step.arguments))()
-                for at, (number, buffer) in enumerate(step.arguments.items()):
-                    layout, slot, offset = buffer
+                arguments = b""
+                for at, (number, (layout, slot, offset)) in enumerate(step.arguments.items()):
                     if at < len(shifts):
                         offset += shifts[at]
                     if slot == CONSTANTS:
@@ -127,23 +133,21 @@ class _BoundFrame(Frame):
                         slot, offset = absolute, diverted[offset]
                     else:
                         slot = scratch
-                    memory = handles.get((layout, slot, offset)) or self._new(buffer, slot, offset)
-                    arguments[at] = number, memory._as_parameter_
-                call = passed(step.primitive), self._passed_stream, len(arguments), byref(arguments)
+                    if not (memory := known.get(key := (layout, slot, offset))):
+                        memory = known[key] = self._new(*key)
+                    arguments += _ARGUMENT.pack(number, memory)
+                call = passed(step.primitive), self._passed_stream, len(step.arguments), arguments
                 self.calls.append((execute, call))
         if plan.check is not None and not diverted:
             self.calls.append((partial(_check, run), ()))
 
-    def _new(self, buffer: Buffer, slot: int, offset: int) -> Handle:
+    def _new(self, layout: MemoryDesc, slot: int, offset: int) -> int:
         pointer, quick = c_void_p(), self._lib.quick
         at = c_void_p(offset) if slot > self._scratch else None
-        if status := quick.dnnl_memory_create(byref(pointer), buffer.layout, self._lib.engine, at):
+        if status := quick.dnnl_memory_create(byref(pointer), layout, self._lib.engine, at):
             check(status, "memory_create")
-        self.memories[slot].append((pointer, offset))
-        handle = self._handles[buffer.layout, slot, offset] = Handle(
-            pointer, quick.dnnl_memory_destroy
-        )
-        return handle
+        self.memories[slot].append((memory := cast(int, pointer.value), offset))
+        return memory
 
     def point(self, slots: Sequence[int], addresses: Sequence[int]) -> None:
         bind, bound, memories = (
@@ -172,6 +176,11 @@ class _BoundFrame(Frame):
                 found = is_flat(*self._statistics, *self._limits).any()
         if found:
             raise RefusalError(FLAT)
+
+
+def _destroy(lib: library.Library, memories: dict[int, list[tuple[int, int]]]) -> None:
+    for memory, _ in chain.from_iterable(memories.values()):
+        lib.quick.dnnl_memory_destroy(c_void_p(memory))
 
 
 def _check(run: Run, frame: Frame) -> None:
