@@ -15,7 +15,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from primitive_cache import forking
 from primitive_cache.backends.onednn import footprint
@@ -23,6 +22,7 @@ from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import RUNTIME_DIM_VAL, Alg, Arg, Prop
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import SUM, PrimitiveDesc
+from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.plan import Allocating, Buffer, OneDnnPlan, Step, address
 from primitive_cache.backends.onednn.program import Kernel
 from primitive_cache.backends.protocol import Supply
@@ -204,14 +204,18 @@ class BlockedAttention(Allocating):
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         if out is None:
             out = self._allocate()
-        bases = address(out), address(arrays[0]), address(arrays[1]), address(arrays[2])
-        mask = self._mask and _view(arrays[3], self._mask)
+        self.run([0 if array is None else address(array) for array in (*arrays, out)])
+        return out
+
+    def run(self, addresses: Sequence[int]) -> None:
+        """Run on those of the query, key, value, mask and result."""
+        bases = addresses[-1], *addresses[:3]
+        mask = self._mask and array_at(addresses, self._mask)
         for block, places, index, diagonal in self._runs:
             result, *inputs = map(operator.add, bases, places)
             block.run(inputs, result, (None if mask is None else mask[index], diagonal))
         if mask is not None:
-            clear_blind_rows(_view(out, self._tensors[0]), mask)
-        return out
+            clear_blind_rows(array_at(addresses, self._tensors[0]), mask)
 
 
 def _index(mask: Tensor, at: Dims, sizes: Dims) -> tuple[int | slice, ...]:
@@ -223,16 +227,10 @@ def _index(mask: Tensor, at: Dims, sizes: Dims) -> tuple[int | slice, ...]:
     return *(span.start for span in spans[:-3]), *spans[-3:]
 
 
-def _view(array: Any, tensor: Tensor) -> Any:
-    """`as_strided` knows only NumPy's own dtypes."""
-    words = array.view(f"u{array.itemsize}")
-    strides = [stride * array.itemsize for stride in tensor.strides]
-    return as_strided(words, tensor.shape, strides).view(array.dtype)
-
-
 def clear_blind_rows(out: Any, mask: Any) -> None:
-    """The softmax of a row that sees no key is NaN."""
-    if np.isnan(out[..., 0]).any():
+    """The softmax of a row that sees no key is NaN. Heads that share a mask are blind alike."""
+    firsts = out[..., :1, :, 0] if mask.ndim > 2 and mask.shape[-3] == 1 else out[..., 0]
+    if np.isnan(firsts).any():
         with np.errstate(all="ignore"):
             nothing = False if mask.dtype == bool else -math.inf
             np.copyto(out, out.dtype.type(0), where=mask.max(-1, keepdims=True) == nothing)
