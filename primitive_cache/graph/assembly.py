@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,15 @@ def single_tile(rows: int) -> int | None:
 def in_slots(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
     """Return the tensors as a descriptor has them, so that equal calls share one plan."""
     return tuple([t and Tensor(t.shape, t.strides, t.dtype, at) for at, t in enumerate(tensors)])
+
+
+class Mark(NamedTuple):
+    """How far an assembly has come."""
+
+    slots: int
+    steps: int
+    work: float
+    loss: float
 
 
 class Assembly:
@@ -224,6 +233,38 @@ class Assembly:
         self.copy(tensor, dense := self.temporary(tensor, order))
         return dense
 
+    def mark(self) -> Mark:
+        return Mark(self._slots, len(self._steps), self.work, self.loss)
+
+    def form_of(self, tensor: Tensor) -> object:
+        """Return all that steps on a tensor depend on, but for its slot."""
+        return tensor._replace(slot=0), self._lives.get(tensor.slot, [None])[0]
+
+    def repeat(self, since: Mark, src: Tensor, dst: Tensor, times: int) -> Tensor:
+        """Add the steps from `src` to `dst` again, each time on the last result and new weights."""
+        steps, fresh = self._steps[since.steps :], range(since.slots, self._slots)
+        work, loss, result = self.work - since.work, self.loss - since.loss, dst.slot
+        lives = [(slot, *life) for slot, life in self._lives.items() if life[2] >= since.steps]
+        weights = [(slot, least) for slot, (_, least) in self._weights.items() if slot in fresh]
+        layouts = [(*key, *layout) for key, layout in self._layouts.items()]
+        for _ in range(times):
+            moved = [*range(since.slots), *range(self._slots, self._slots + len(fresh))]
+            moved[src.slot], later = result, len(self._steps) - since.steps
+            self._slots += len(fresh)
+            for slot, least in weights:
+                self._weights[moved[slot]] = len(self._weights), least
+            for original, name, slot, packing in layouts:
+                if original in fresh:
+                    self._layouts[moved[original], name] = moved[slot], packing
+                else:  # All layers share this weight.
+                    moved[slot] = slot
+            for slot, nbytes, first, last in lives:
+                birth = self._lives.get(moved[slot], [0, first + later])[1]
+                self._lives[moved[slot]] = [nbytes, birth, last + later]
+            self._steps += [_moved(step, moved) for step in steps]
+            self.work, self.loss, result = self.work + work, self.loss + loss, moved[dst.slot]
+        return dst._replace(slot=result)
+
     def finish(self) -> tuple[Schedule, Wanted]:
         offsets, block_bytes = _arranged(self._lives)
         each, slots, most = [], [], math.inf
@@ -260,6 +301,19 @@ def _tile(family: tiles.Family, form: Dims) -> OneDnnPlan:
 
 def _copy(src: Tensor, dst: Tensor, frame: Frame) -> None:
     np.copyto(array_at(frame.addresses, dst), array_at(frame.addresses, src), "unsafe")
+
+
+def _moved(step: Run | Action, slots: list[int]) -> Run | Action:
+    if isinstance(step, Run):
+        return Run(step.plan, tuple([at and (slots[at[0]], at[1]) for at in step.places]))
+    return partial(_act_on, slots, step)
+
+
+def _act_on(slots: list[int], action: Action, frame: Frame) -> None:
+    addresses = frame.addresses
+    frame.addresses = [addresses[slot] for slot in slots]
+    action(frame)  # An exception drops the frame.
+    frame.addresses = addresses
 
 
 def _arranged(lives: dict[int, list[int]]) -> tuple[dict[int, int], int]:

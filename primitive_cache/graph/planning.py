@@ -4,36 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
 from operator import eq
 from typing import Any
 
-from primitive_cache.backends.onednn.attention import BlockedAttention, clear_blind_rows
 from primitive_cache.backends.onednn.backend import OneDnn
-from primitive_cache.backends.onednn.block import array_at
-from primitive_cache.backends.onednn.schedule import Frame
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.dispatch.rules import OPERATORS, Output
-from primitive_cache.errors import UnsupportedError
 from primitive_cache.graph import bounds, buckets, groups, products, views
-from primitive_cache.graph.assembly import (
-    Piece,
-    in_slots,
-)
+from primitive_cache.graph.assembly import Piece, in_slots
+from primitive_cache.graph.attention import attention
 from primitive_cache.graph.buckets import Maps
 from primitive_cache.graph.layouts import BLOCKED, Layouts, Value, Values
 from primitive_cache.graph.nodes import VIEWS, patches_of, rows_of
 from primitive_cache.graph.products import activation_of
+from primitive_cache.graph.repeats import layers_of
 from primitive_cache.ir import descriptors as ds
 from primitive_cache.ir.activations import Activation
-from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, channels_last
+from primitive_cache.ir.tensors import Dims, Tensor, channels_last
 
-_MOST_DIRECT_SCORES = 1 << 18
 _LEAST_IN_PLACE = 1 << 20  # Bytes. A smaller tensor adds little to the block.
-_BLOCKED_ATTENTION = 60  # The microseconds that a call of it loses, on short inputs.
 
 
 class Planner(Layouts):
@@ -49,37 +41,65 @@ class Planner(Layouts):
         self._last_read: dict[int, int] = {}
 
     def plan(self, text: str, forms: Sequence[Tensor | None], sizes: Dims) -> None:
-        values: Values = []
-        rows, inputs, watched = rows_of(text), iter(forms), bounds.watched(text)
-        self._patches = patches_of(text)
-        self._results = {row.inputs[0] for row in rows if row.op == "output"}
-        last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
-        for self._number, row in enumerate(rows):
-            self._row, least = row, watched.get(self._number)
+        self._rows, self._watched, self._patches = (
+            rows_of(text),
+            bounds.watched(text),
+            patches_of(text),
+        )
+        self._forms, self._sizes, self._values = iter(forms), sizes, list[Any]()
+        self._results = {row.inputs[0] for row in self._rows if row.op == "output"}
+        self._last_use = {source: at for at, row in enumerate(self._rows) for source in row.inputs}
+        layers = range(0) if self._maps else layers_of(text)
+        for start in layers[:-1]:
+            self._plan_until(start)
+            if self._plan_layers(range(start, layers.stop, layers.step)):
+                break
+        self._plan_until(len(self._rows))
+
+    def _plan_layers(self, starts: range) -> bool:
+        """Plan the first. If its result has the form of its input, repeat it for the others."""
+        src, since = self._values[-1], self.mark()
+        form = src and (self.form_of(src.tensor), src.lanes)
+        self._plan_until(starts[1])
+        dst = self._values[-1]
+        is_new = self.is_temporary(dst.tensor) and dst.tensor.slot >= since.slots
+        is_alike = is_new and form == (self.form_of(dst.tensor), dst.lanes)
+        if not is_alike or not self._is_spent(src.tensor):
+            return False
+        tensor = self.repeat(since, src.tensor, dst.tensor, len(starts) - 1)
+        self._values += [None] * (starts.stop - starts[1])
+        self._keep(starts.stop - 1, Value(tensor, dst.lanes))
+        return True
+
+    def _plan_until(self, end: int) -> None:
+        values = self._values
+        for self._number in range(len(values), end):
+            self._row = row = self._rows[self._number]
+            least = self._watched.get(self._number)
             operands: Values = [None if n is None else values[n] for n in row.inputs]
             value: Value | None = None
             if row.op == "weight":
                 value = Value(self.weight(row.options[0], row.options[1], least))
             elif row.op == "input":
-                value = self._input(next(inputs))
+                value = self._input(next(self._forms))
             elif row.op == "output":
                 self._output(*operands, *row.options)
             elif row.op in VIEWS:
-                value = Value(self._view(self.plain(operands[0]), sizes))
+                value = Value(self._view(self.plain(operands[0]), self._sizes))
             else:
                 self._fill_border(operands[0])
                 value = OPERATIONS[row.op](self, operands, *row.options)
             if value and least is not None and row.op != "weight":
-                checked = (
-                    value.tensor.unbroadcast(),
-                    least,
-                    bool(self._patches) and row.op == "input",
-                )
-                self.act(partial(bounds.check, *checked), value.tensor)
+                is_for_patches = bool(self._patches) and row.op == "input"
+                check = partial(bounds.check, value.tensor.unbroadcast(), least, is_for_patches)
+                self.act(check, value.tensor)
+            values.append(None)
             if value:
-                slot, last = value.tensor.slot, last_use.get(self._number, 0)
-                self._last_read[slot] = max(self._last_read.get(slot, 0), last)
-            values.append(value)
+                self._keep(self._number, value)
+
+    def _keep(self, number: int, value: Value) -> None:
+        self._values[number], slot = value, value.tensor.slot
+        self._last_read[slot] = max(self._last_read.get(slot, 0), self._last_use.get(number, 0))
 
     def _extent(self, number: int | None) -> int | None:
         return self._maps.extent_of.get(number) if self._maps and number is not None else None
@@ -241,56 +261,6 @@ class Planner(Layouts):
             d = replace(d, asked=None)  # Tiles would only multiply a bucket's primitives.
         return super().pieces(d)
 
-    def attention(self, values: Values, *options: Any) -> Value:
-        operator, inputs = OPERATORS["attention"], []
-        takes: Any = operator.takes
-        for at, value in enumerate(values):
-            tensor = self.regular(value, broadcasts=True)
-            if tensor is not None and at != operator.mask and not takes(*in_slots([tensor])):
-                tensor = self.dense(tensor)
-            inputs.append(tensor)
-        forms = in_slots(inputs)
-        if (key := ("attention", forms, options)) not in self.known:
-            self.known[key] = self._attention_plan(forms, options)
-        d, result, plan = self.known[key]
-        dst = self.like(result)
-        if isinstance(plan, BlockedAttention):
-            self.act(partial(_attend, plan, inputs, dst), *inputs, dst)
-            self.loss += _BLOCKED_ATTENTION * _is_short(d)
-            return Value(dst)
-        self.run(plan, inputs, dst)
-        if mask := inputs[3]:
-            self.act(partial(_clear, dst, mask), dst, mask)
-        return Value(dst)
-
-    def _attention_plan(self, forms: Any, options: Any) -> tuple[ds.Attention, Tensor, Any]:
-        query = forms[0]
-        shape = (*query.shape[:-1], forms[2].shape[-1])
-        # The heads of a position lie side by side, as the next linear layer wants them.
-        result = query.like(shape, (0, 2, 1, 3) if query.ndim == 4 else None)._replace(slot=OUTPUT)
-        d: Any = OPERATORS["attention"].rule(
-            Output(query.dtype, result, OneDnn.max_bytes), *forms, *options
-        )
-        if self.is_exact and _is_short(d):
-            with suppress(UnsupportedError):
-                return d, result, self.pieces(d)[0]
-        plan = BlockedAttention(d, result, self)
-        self.held_bytes += plan.nbytes
-        return d, result, plan
-
-
-def _is_short(d: ds.Attention) -> bool:
-    scores = prod(d.dst.shape[:-1]) * d.key.shape[-2]
-    return scores <= _MOST_DIRECT_SCORES and d.dst.dtype == "float32"
-
-
-def _attend(plan: BlockedAttention, inputs: list[Tensor | None], dst: Tensor, frame: Frame) -> None:
-    plan([t and array_at(frame.addresses, t) for t in inputs], array_at(frame.addresses, dst))
-
-
-def _clear(dst: Tensor, mask: Tensor, frame: Frame) -> None:
-    clear_blind_rows(array_at(frame.addresses, dst), array_at(frame.addresses, mask))
-
 
 def _unary(output: Output, src: Tensor, function: Activation) -> ds.Descriptor:
     return ds.Unary(output(src.shape, src.order), src, function)
@@ -300,7 +270,7 @@ def _unary(output: Output, src: Tensor, function: Activation) -> ds.Descriptor:
 OPERATIONS: dict[str, Callable[..., Value]] = {
     "linear": Planner.linear,
     "convolution": Planner.convolution,
-    "attention": Planner.attention,
+    "attention": attention,
     "unary": Planner.unary,
     "binary": Planner.binary,
     "cast": Planner.cast,

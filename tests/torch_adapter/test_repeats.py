@@ -1,0 +1,104 @@
+"""Equal layers are planned once, and still each runs on its own weights."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from primitive_cache.graph.assembly import Assembly
+from primitive_cache.torch import optimize
+from support.torches import compare, poison
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """For each plan that repeated a layer, the number of copies."""
+    counts, repeat = [], Assembly.repeat
+
+    def spy(self, since, src, dst, times):
+        counts.append(times)
+        return repeat(self, since, src, dst, times)
+
+    monkeypatch.setattr(Assembly, "repeat", spy)
+    return counts
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.joined, self.up, self.down = nn.Linear(16, 48), nn.Linear(16, 24), nn.Linear(24, 16)
+        self.norm = nn.LayerNorm(16)
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, x, mask):
+        heads = self.joined(x).view(*x.shape[:2], 3, 2, 8).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], mask)
+        x = self.norm(x + mixed.transpose(1, 2).flatten(2))
+        return x + self.down(self.up(x).relu())
+
+
+class Stack(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.start, self.common = kind, nn.Linear(16, 16), nn.Linear(16, 16)
+        layers = [Layer()] * 6 if kind == "all weights shared" else [Layer() for _ in range(6)]
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x, mask):
+        first = x = self.start(x).tanh()
+        mask, kept = mask * 2, []
+        for layer in self.layers:
+            x = layer(x, mask)
+            if self.kind == "one weight shared":
+                x = self.common(x.tanh())
+            elif self.kind == "the first value read throughout":
+                x = x * first
+            kept.append(x)
+        return kept if self.kind == "all values kept" else x
+
+
+@pytest.mark.parametrize(
+    ("kind", "fewest"),
+    [
+        ("plain", 4),
+        ("all weights shared", 3),
+        ("one weight shared", 3),
+        ("the first value read throughout", 3),
+        ("all values kept", 0),
+    ],
+)
+def test_copied_layers_answer_as_pytorch_does(kind, fewest, copied):
+    torch.manual_seed(0)
+    fast = optimize(model := Stack(kind).eval())
+    shapes = [(2, 5), (3, 7), (4, 9), (5, 130), *[(3, 7)] * 40]
+    for count, length in shapes:
+        x, mask = torch.randn(count, length, 16), torch.randn(count, 1, length, length)
+        poison()
+        compare(fast, model, x, mask, ours=25 if kind == "one weight shared" else 19)
+    assert (len(copied) >= 4 and min(copied) >= fewest) if fewest else not copied
+
+
+class Turned(nn.Module):
+    """The first layer's input is a view of what every layer reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.start, self.lines = nn.Linear(8, 8), nn.ModuleList(nn.Linear(8, 8) for _ in range(5))
+
+    def forward(self, x):
+        first = self.start(x)
+        x = first.t()
+        for line in self.lines:
+            x = (line(x).tanh() * first).t()
+        return x + 1
+
+
+def test_a_value_that_all_layers_read_is_not_taken_for_the_one_passed_on(copied):
+    compare(optimize(model := Turned().eval()), model, torch.randn(8, 8), ours=6)
+    assert copied
+
+
+def test_layers_that_shrink_their_input_are_each_planned(copied):
+    model = nn.Sequential(*(nn.Conv1d(4, 4, 3) for _ in range(6))).eval()
+    compare(optimize(model), model, torch.randn(2, 4, 30), ours=6)
+    assert not copied
