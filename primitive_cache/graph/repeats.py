@@ -19,10 +19,8 @@ def layers_of(text: str) -> range:
     rows, watched = rows_of(text), bounds.watched(text)
     last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
     kinds = [
-        n
-        if row.op in ("input", "output")
-        else (row.op, len(row.inputs), row.options, watched.get(n))
-        for n, row in enumerate(rows)
+        n if op in ("input", "output") else (op, len(inputs), options, watched.get(n))
+        for n, (op, inputs, options) in enumerate(rows)
     ]
 
     def repeats(start: int, first: int, length: int) -> bool:
