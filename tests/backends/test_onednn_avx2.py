@@ -49,7 +49,7 @@ def test_a_depth_without_equal_parts_stays_whole():
 
 @pytest.mark.parametrize(
     ("taps", "stride", "padding", "dilation"),
-    [(3, 2, 0, 1), (2, 2, 0, 1), (2, 3, 0, 1), (3, 1, 1, 1), (4, 2, 5, 3), (5, 3, 2, 1)],
+    [(3, 2, 0, 1), (2, 2, 0, 1), (3, 1, 1, 1), (4, 2, 5, 3), (5, 3, 2, 1)],
 )
 @pytest.mark.parametrize(("signals", "length"), [(1, 5), (7, 101), (2, 830)])
 def test_a_large_filter_runs_on_copied_windows(taps, stride, padding, dilation, signals, length):
@@ -61,6 +61,18 @@ def test_a_large_filter_runs_on_copied_windows(taps, stride, padding, dilation, 
     result = layer(CPU.put(x, "channels_last"), CPU.put(residual))
     CPU.check(result, np.maximum(product + residual, 0))
     assert any("inner_product" in name for name in kernels())
+
+
+@pytest.mark.parametrize(
+    ("signals", "length", "stride", "padding"),
+    [(2000, 5, 3, 0), (2000, 4, 3, 0), (2000, 5, 2, 0), (1, 4, 10_000, 10_000)],
+)
+def test_neither_a_batch_nor_padding_swells_a_plan(signals, length, stride, padding):
+    x, w = Draw(0).array(signals, 256, length), Draw(1).array(384, 256, 2)
+    result = pc.Conv1d(CPU.put(w), None, stride, padding)(CPU.put(x, "channels_last"))
+    CPU.check(result, reference.conv1d(x, w, None, stride, padding, 1, 1))
+    ((plan, _),) = current().slots.values()
+    assert plan.nbytes < 1 << 20 and plan.scratch_bytes < 4 << 20
 
 
 def test_all_lengths_of_a_filter_share_one_packed_copy():

@@ -19,9 +19,11 @@ from primitive_cache.backends.onednn.program import Program, WeightLayout
 from primitive_cache.backends.protocol import Packing
 from primitive_cache.ir.descriptors import Convolution, Epilogue, Linear
 from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
+from primitive_cache.ir.windows import reaches
 
 _DEEPEST, _FEWEST_OUTPUTS = 2048, 128
 _FILTER_OUTPUTS, _FILTER_INPUTS = 384, 256  # With fewer, copying the windows costs what it gains.
+_MOST_PADDING = 64  # It is copied in.
 _ROWS, _MOST_ROUNDS = 256, 32  # The windows of so many rows are still in the caches when read.
 
 
@@ -62,7 +64,11 @@ def linear(p: Program, d: Linear) -> None:
 def suits(lib: Library, d: Convolution) -> bool:
     if d.src.ndim != 3 or d.transposed or d.groups > 1 or not (d.packed and applies(lib, d.weight)):
         return False
-    outputs, inputs, taps = d.weight.shape
+    (outputs, inputs, taps), window = d.weight.shape, d.window
+    # Windows with gaps between them would make a view of the batch that could overlap itself.
+    has_gaps = window.stride > reaches(window) and d.dst.shape[2] > 1
+    if has_gaps or max(window.before + window.after) > _MOST_PADDING:
+        return False
     is_large = outputs >= _FILTER_OUTPUTS and _FILTER_INPUTS <= inputs < inputs * taps <= _DEEPEST
     return is_large and d.src.is_dense(channels_last(3)) and d.dst.is_dense(channels_last(3))
 
@@ -75,8 +81,7 @@ def convolution(p: Program, d: Convolution) -> None:
     bias, dst = bias and p.source(bias), d.dst.like((signals * length, outputs))
     residual = residual and p.source(residual, channels_last(3)).like(dst.shape)
     most = max(_ROWS, signals * length // _MOST_ROUNDS)
-    is_apart = length * stride <= d.src.shape[2]  # oneDNN takes no view that could overlap itself.
-    together = min(max(most // length, 1), signals) if is_apart else 1
+    together = min(max(most // length, 1), signals)
     products = Products(p, Matrices(p.lib, d.weight, 1))
     room = p.temporary(d.src.like((together, min(most, length), taps, inputs)))
     joined = stride if dilation == 1 else 1  # Neighbouring taps that do not overlap move as one.
