@@ -28,6 +28,7 @@ from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Dims, Tensor, dense_
 CREATION, PRODUCTS_PER_MICROSECOND = 400, 70_000
 _STEP, _ROWS_PER_PASS = 5, 8
 _LONGEST_SINGLE = 512
+_FINE_FROM = 128  # A few calls on so many spare rows cost more than the creation of a finer tile.
 _LARGE_COPY = 256 << 10  # From here on, two threads save more than a reorder costs to create.
 
 #: A plan, and the bytes by which each of its slots is shifted.
@@ -40,7 +41,7 @@ def single_tile(rows: int) -> int | None:
     A second one reads all weights again.
     """
     if tiles.OWN_TILE < rows <= _LONGEST_SINGLE:
-        return tiles.round_up(rows, 3 if rows <= 2 * tiles.OWN_TILE else 4)
+        return tiles.round_up(rows, 3 + (rows > 2 * tiles.OWN_TILE) + (rows > _FINE_FROM))
     return None
 
 
