@@ -101,6 +101,12 @@ def rows_of(text: str) -> tuple[Row, ...]:
 
 
 @functools.lru_cache(256)
+def last_uses(text: str) -> dict[int | None, int]:
+    """Return the last row that reads each row."""
+    return {source: at for at, row in enumerate(rows_of(text)) for source in row.inputs}
+
+
+@functools.lru_cache(256)
 def patches_of(text: str) -> dict[int, Dims]:
     """Return the patch of each row that Winograd's method may compute.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from primitive_cache.graph import bounds
-from primitive_cache.graph.nodes import PRODUCTS, rows_of
+from primitive_cache.graph.nodes import PRODUCTS, last_uses, rows_of
 
 _FEWEST_LAYERS, _MOST_PRODUCTS = 3, 32
 
@@ -16,8 +16,7 @@ def layers_of(text: str) -> range:
 
     Layers differ only in their weights. Each passes on the value of its last row, and no other.
     """
-    rows, watched = rows_of(text), bounds.watched(text)
-    last_use = {source: at for at, row in enumerate(rows) for source in row.inputs}
+    rows, watched, last_use = rows_of(text), bounds.watched(text), last_uses(text)
     kinds = [
         n if op in ("input", "output") else (op, len(inputs), options, watched.get(n))
         for n, (op, inputs, options) in enumerate(rows)

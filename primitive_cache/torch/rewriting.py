@@ -26,6 +26,14 @@ def drop_idle(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def drop_unused(graph: fx.Graph) -> None:
+    """Such as the positions that transformers counts for a mask that does not read them."""
+    for node in reversed(graph.nodes):
+        is_safe = name_of(node) == "arange" and len(node.args) == 1 and reading.is_pure(node)
+        if is_safe and not node.users:
+            graph.erase_node(node)
+
+
 def simplify_attention(graph: fx.Graph, written: set[int | None]) -> None:
     """Convert each boolean mask once, and share the keys of grouped queries without a copy."""
     converted: dict[tuple[Any, torch.dtype], fx.Node] = {}

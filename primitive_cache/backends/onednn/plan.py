@@ -7,7 +7,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from ctypes import Structure, byref, c_int, c_size_t, c_void_p
+from ctypes import c_size_t, c_void_p
+from struct import Struct
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -25,6 +26,7 @@ from primitive_cache.ir.tensors import Tensor
 _ALIGNED_FROM = 16 << 10  # A smaller output gains less from alignment than aligning it costs.
 _SCRATCH_KEPT = 16 << 20  # A thread keeps at most this much between calls.
 FRAMES_KEPT = max(4, os.cpu_count() or 1)
+ARGUMENT = Struct("iP")  # dnnl_exec_arg_t
 
 # `array.ctypes.data` takes longer than a small kernel. The data pointer is the first field after
 # the object header, which `PyArray_DATA` compiles into every C extension, so it cannot move.
@@ -76,10 +78,6 @@ class Check(Protocol):
         """Make `out` right, given what `doubts` returned."""
 
 
-class Argument(Structure):
-    _fields_ = (("number", c_int), ("memory", c_void_p))
-
-
 def passed(handle: Handle) -> Any:
     """Return the object that ctypes would otherwise make of a handle at each call."""
     return c_void_p.from_param(handle._as_parameter_.value)
@@ -99,14 +97,13 @@ class _Frame:
             if not isinstance(step, Step):
                 self.calls.append((None, 0, None, step))
                 continue
-            first = len(self.bindings)
-            arguments = (Argument * len(step.arguments))()
-            for argument, (number, buffer) in zip(arguments, step.arguments.items(), strict=True):
+            first, arguments = len(self.bindings), b""
+            for number, buffer in step.arguments.items():
                 memory = lib.new("memory", "memory_create", buffer.layout, lib.engine, None)
-                argument.number, argument.memory = number, memory._as_parameter_
+                arguments += ARGUMENT.pack(number, memory._as_parameter_.value)
                 self.bindings.append((memory._as_parameter_, buffer.slot, buffer.offset, memory))
             sweep = None if step.sweep is None else (self.bindings[first:], step.sweep)
-            self.calls.append((passed(step.primitive), len(arguments), byref(arguments), sweep))
+            self.calls.append((passed(step.primitive), len(step.arguments), arguments, sweep))
 
 
 class _Workspace:

@@ -83,12 +83,7 @@ class Program(Assembly):
             if _is_spread(dst):
                 self.copy(src, dense := self.temporary(dst, dst.order))
                 dst, src = coalesce(dst, dense)
-        form = src[:3], dst[:3]
-        if form not in self._reorders:
-            layouts = self.layout(src), self.layout(dst)
-            self._reorders[form] = PrimitiveDesc(self.lib, "reorder", *layouts)
-        arguments: dict[int, Buffer] = {Arg.SRC: self.buffer(src), Arg.DST: self.buffer(dst)}
-        self.add_as_it_is(self._reorders[form], arguments, sweep)
+        self.reorder(self.buffer(src), self.buffer(dst), sweep)
 
     def add(
         self,
@@ -142,9 +137,10 @@ class Program(Assembly):
         pad = kernel.pad if kernel.pad.nbytes else None
         self._steps.append((Step(kernel.primitive, buffers), pad))
 
-    def reorder(self, src: Buffer, dst: Buffer) -> None:
-        desc = PrimitiveDesc(self.lib, "reorder", src.layout, dst.layout)
-        self.add_as_it_is(desc, {Arg.SRC: src, Arg.DST: dst})
+    def reorder(self, src: Buffer, dst: Buffer, sweep: Sweep | None = None) -> None:
+        if (layouts := (src.layout, dst.layout)) not in self._reorders:
+            self._reorders[layouts] = PrimitiveDesc(self.lib, "reorder", *layouts)
+        self.add_as_it_is(self._reorders[layouts], {Arg.SRC: src, Arg.DST: dst}, sweep)
 
     def packed(self, weight: Tensor, layout: MemoryDesc, packing: Packing | None = None) -> Buffer:
         """Ask the layer that owns `weight` to supply it in `layout`, by a reorder or `packing`."""
@@ -197,9 +193,15 @@ class WeightLayout:
         """Return a plan that packs weights which have the descriptor's strides."""
         with forking.native_code():
             program = Program(self._lib)
-            given = Buffer(MemoryDesc.strided(self._lib, self.weight), 0)
-            program.reorder(given, Buffer(self.layout, OUTPUT))
+            parts = self._parts(program, self.weight._replace(slot=0, offset=0))
+            for at, part in enumerate(parts):
+                packed = Buffer(self.layout, OUTPUT, at * self.layout.nbytes)
+                program.reorder(program.buffer(part), packed)
             return program.finish(self.weight)
+
+    def _parts(self, p: Program, weight: Tensor) -> list[Tensor]:
+        """Return what lies side by side once packed, each in the layout."""
+        return [weight]
 
     def pack(self, weight: NDArray[Any]) -> _Packed:
         """The reorder runs once, so it is not kept."""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
 from functools import partial
 from itertools import chain
-from struct import Struct
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -21,6 +20,7 @@ from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.block import array_at, block
 from primitive_cache.backends.onednn.checks import FlatRows, is_flat
 from primitive_cache.backends.onednn.plan import (
+    ARGUMENT,
     FRAMES_KEPT,
     OneDnnPlan,
     Step,
@@ -35,7 +35,6 @@ _STEP_BYTES, _BOUND_STEP_BYTES = 500, 2500
 _UNBOUND_CALLS, _MOST_CALLS = 3, 32
 _LONG_STEP = 50  # Microseconds. Steps that take longer gain less, and wait longer for that memory.
 _FEW_ROWS = 400  # Up to here, a loop is faster than NumPy, whose code a product has just evicted.
-_ARGUMENT = Struct("iP")  # dnnl_exec_arg_t
 FLAT = "a normalized row is nearly constant"
 
 #: A slot of the schedule, and an offset in bytes.
@@ -135,7 +134,7 @@ class _BoundFrame(Frame):
                         slot = scratch
                     if not (memory := known.get(key := (layout, slot, offset))):
                         memory = known[key] = self._new(*key)
-                    arguments += _ARGUMENT.pack(number, memory)
+                    arguments += ARGUMENT.pack(number, memory)
                 call = passed(step.primitive), self._passed_stream, len(step.arguments), arguments
                 self.calls.append((execute, call))
         if plan.check is not None and not diverted:

@@ -8,17 +8,13 @@ from __future__ import annotations
 
 import itertools
 
-from primitive_cache import forking
-from primitive_cache.backends.onednn.binding.constants import Arg, Prop
 from primitive_cache.backends.onednn.binding.library import Library
-from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc, post_op_operand
+from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.backends.onednn.lowering import matmul
-from primitive_cache.backends.onednn.lowering.pointwise import post_ops
-from primitive_cache.backends.onednn.plan import Buffer, OneDnnPlan
 from primitive_cache.backends.onednn.program import Program, WeightLayout
 from primitive_cache.backends.protocol import Packing
 from primitive_cache.ir.descriptors import Convolution, Epilogue, Linear
-from primitive_cache.ir.tensors import OUTPUT, Tensor, channels_last
+from primitive_cache.ir.tensors import Tensor, channels_last
 from primitive_cache.ir.windows import reaches
 
 _DEEPEST, _FEWEST_OUTPUTS = 2048, 128
@@ -111,12 +107,9 @@ class Products:
     def add(self, src: Tensor, dst: Tensor, epilogue: Epilogue, part: int = 0) -> None:
         p, layout, (bias, residual, activation) = self._p, self._weights.layout, epilogue
         if (key := (src.shape, bias, not residual, activation)) not in self._known:
-            args = Prop.forward_inference, p.layout(src), layout, p.layout(bias), p.layout(dst)
-            fused = post_ops(p, epilogue, residual)
-            self._known[key] = PrimitiveDesc(p.lib, "inner_product_forward", *args, post_ops=fused)
+            self._known[key] = matmul.inner_product(p, src, layout, dst, epilogue)
         weights = self._weights._replace(offset=part * layout.nbytes)
-        inputs = {Arg.SRC: src, Arg.WEIGHTS: weights, Arg.BIAS: bias, post_op_operand(0): residual}
-        p.add(self._known[key], inputs, {Arg.DST: dst})
+        matmul.add_product(p, self._known[key], src, weights, dst, epilogue)
 
 
 class Matrices(WeightLayout):
@@ -125,17 +118,12 @@ class Matrices(WeightLayout):
     def __init__(self, lib: Library, weight: Tensor, parts: int) -> None:
         shape = weight.shape[0], weight.size // weight.shape[0] // parts
         super().__init__(lib, weight, matmul.usual_layout(lib, shape, weight.dtype))
-        self._parts = parts
+        self._count = parts
         self.name, self.nbytes = f"{weight.shape}{self.name}", parts * self.nbytes
 
-    def reorder(self) -> OneDnnPlan:
-        with forking.native_code():
-            p, weight = Program(self._lib), self.weight._replace(slot=0, offset=0)
-            if weight.ndim == 3:
-                outputs, inputs, taps = weight.shape
-                weight = p.source(weight.swap(1, 2)).like((outputs, taps * inputs))
-            width = weight.shape[1] // self._parts
-            for at in range(self._parts):
-                packed = Buffer(self.layout, OUTPUT, at * self.layout.nbytes)
-                p.reorder(p.buffer(weight.narrow(1, at * width, width)), packed)
-            return p.finish(self.weight)
+    def _parts(self, p: Program, weight: Tensor) -> list[Tensor]:
+        if weight.ndim == 3:
+            outputs, inputs, taps = weight.shape
+            weight = p.source(weight.swap(1, 2)).like((outputs, taps * inputs))
+        width = weight.shape[1] // self._count
+        return [weight.narrow(1, at * width, width) for at in range(self._count)]

@@ -21,7 +21,7 @@ from primitive_cache.backends.onednn.lowering.quirks import best
 from primitive_cache.backends.onednn.plan import Buffer
 from primitive_cache.backends.onednn.program import Program
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.ir.descriptors import Attention, Linear, Matmul
+from primitive_cache.ir.descriptors import Attention, Epilogue, Linear, Matmul
 from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
 
 # The weight layout that oneDNN picks for this many rows is as fast for any other number, so a
@@ -51,6 +51,34 @@ def _matmul_layout(lib: Library, weight: Dims) -> MemoryDesc | None:
     return usual_layout(lib, weight, "float32").transposed() if is_better else None
 
 
+def inner_product(
+    p: Program, src: Tensor, weights: MemoryDesc | None, dst: Tensor, epilogue: Epilogue
+) -> PrimitiveDesc:
+    args = Prop.forward_inference, p.layout(src), weights, p.layout(epilogue.bias), p.layout(dst)
+    fused = post_ops(p, epilogue, epilogue.residual)
+    return PrimitiveDesc(p.lib, "inner_product_forward", *args, post_ops=fused)
+
+
+def _product(
+    p: Program, src: Tensor, weights: MemoryDesc | None, dst: Tensor, epilogue: Epilogue
+) -> PrimitiveDesc:
+    """Return a matmul, which takes its bias as a row."""
+    args = p.layout(src), weights, p.layout(epilogue.bias), p.layout(dst)
+    return PrimitiveDesc(p.lib, "matmul", *args, post_ops=post_ops(p, epilogue, epilogue.residual))
+
+
+def add_product(
+    p: Program,
+    desc: PrimitiveDesc,
+    src: Tensor,
+    weights: Tensor | Buffer,
+    dst: Tensor,
+    epilogue: Epilogue,
+) -> None:
+    operands = {Arg.BIAS: epilogue.bias, post_op_operand(0): epilogue.residual}
+    p.add(desc, {Arg.SRC: src, Arg.WEIGHTS: weights, **operands}, {Arg.DST: dst})
+
+
 def linear(p: Program, d: Linear) -> None:
     outputs, inputs = d.weight.shape
     rows = d.dst.size // outputs
@@ -58,37 +86,29 @@ def linear(p: Program, d: Linear) -> None:
     bias = d.epilogue.bias and p.source(d.epilogue.bias)
     residual = d.epilogue.residual and p.source(d.epilogue.residual).like(dst.shape)
     src, weight = p.factors(d.src, d.weight)
-    fused, row = post_ops(p, d.epilogue, residual), bias and bias.like((1, outputs))
-
-    def inner_product(layout: MemoryDesc | None) -> PrimitiveDesc:
-        args = p.layout(src), layout, p.layout(bias), p.layout(dst)
-        return PrimitiveDesc(
-            p.lib, "inner_product_forward", Prop.forward_inference, *args, post_ops=fused
-        )
-
-    def product(layout: MemoryDesc | None) -> PrimitiveDesc:
-        args = p.layout(src), layout, p.layout(row), p.layout(dst)
-        return PrimitiveDesc(p.lib, "matmul", *args, post_ops=fused)
+    after = Epilogue(bias, residual, d.epilogue.activation)
+    with_row = after._replace(bias=bias and bias.like((1, outputs)))
 
     def add(desc: PrimitiveDesc, weights: Tensor | Buffer) -> None:
-        operands = {Arg.BIAS: row if desc.kind == "matmul" else bias, post_op_operand(0): residual}
-        p.add(desc, {Arg.SRC: src, Arg.WEIGHTS: weights, **operands}, {Arg.DST: dst})
+        add_product(p, desc, src, weights, dst, with_row if desc.kind == "matmul" else after)
 
     if d.packed and inputs:
         usual = usual_layout(p.lib, weight.shape, weight.dtype)
         is_many = rows >= _MANY_ROWS and weight.dtype == "float32"
         if is_many and (layout := _matmul_layout(p.lib, weight.shape)):
             with suppress(UnsupportedError):
-                if (desc := product(layout)).implementation.startswith("brg"):
+                desc = _product(p, src, layout, dst, with_row)
+                if desc.implementation.startswith("brg"):
                     return add(desc, p.packed(weight, usual)._replace(layout=layout))
-        desc = best([lambda: inner_product(usual), lambda: inner_product(p.any_layout(weight))])
+        choose = functools.partial(inner_product, p, src, dst=dst, epilogue=after)
+        desc = best([lambda: choose(usual), lambda: choose(p.any_layout(weight))])
         layout = usual if desc.takes(Arg.WEIGHTS, usual) else desc.memory_desc(Arg.WEIGHTS)
         return add(desc, p.packed(weight, layout))
     if rows <= _FEW_ROWS and weight.is_dense():
         weight = p.source(weight)
-        return add(inner_product(p.layout(weight)), weight)
+        return add(inner_product(p, src, p.layout(weight), dst, after), weight)
     weight = _matrix(p, weight.swap(0, 1), False)
-    return add(product(p.layout(weight)), weight)
+    return add(_product(p, src, p.layout(weight), dst, with_row), weight)
 
 
 def _matrix(p: Program, tensor: Tensor, may_have_gaps: bool) -> Tensor:
