@@ -29,7 +29,8 @@ CREATION, PRODUCTS_PER_MICROSECOND = 400, 70_000
 _STEP, _ROWS_PER_PASS = 5, 8
 _LONGEST_SINGLE = 512
 _FINE_FROM = 128  # A few calls on so many spare rows cost more than the creation of a finer tile.
-_LARGE_COPY = 256 << 10  # From here on, two threads save more than a reorder costs to create.
+# From here on, two threads save more than a reorder costs to create. NumPy copies long rows fast.
+_LARGE_COPY, _LARGE_COPY_OF_ROWS, _LONG_ROW = 256 << 10, 2 << 20, 64
 
 #: A plan, and the bytes by which each of its slots is shifted.
 Piece = tuple[OneDnnPlan, dict[int, int]]
@@ -219,7 +220,10 @@ class Assembly:
         self.run([(self.part(d, partial(compile_exact, d, d.dst, self._supply)), {})], inputs, dst)
 
     def copy(self, src: Tensor, dst: Tensor) -> None:
-        is_large = dst.nbytes >= _LARGE_COPY or src.dtype != dst.dtype
+        axes = zip(dst.shape, dst.strides, src.strides, strict=True)
+        has_rows = any(size >= _LONG_ROW and a == b == 1 for size, a, b in axes)
+        least = _LARGE_COPY_OF_ROWS if has_rows else _LARGE_COPY
+        is_large = dst.nbytes >= least or src.dtype != dst.dtype
         if not (self.is_exact or is_large) or not src.unbroadcast().is_regular:
             self.act(partial(_copy, src, dst), src, dst)
             self.loss += _STEP

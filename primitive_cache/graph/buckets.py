@@ -126,9 +126,9 @@ def give_out(number: int, padded: Tensor, frame: Frame) -> None:
 
 def fill_border(padded: Tensor, extent: int, depth: Dims, value: float, frame: Frame) -> None:
     height, width = frame.sizes.extents[extent]
-    array = array_at(frame.addresses, padded)
-    array[..., height : height + depth[0], :] = value
-    array[..., width : width + depth[1]] = value
+    if (height, width) != padded.shape[2:]:
+        array = array_at(frame.addresses, padded)
+        array[..., height : height + depth[0], :] = array[..., width : width + depth[1]] = value
 
 
 def write_growth(factor: Tensor, extent: int, area: int, frame: Frame) -> None:

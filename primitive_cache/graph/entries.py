@@ -18,7 +18,7 @@ from primitive_cache.dispatch.sharing import CacheSupply, promote
 from primitive_cache.errors import RefusalError, UnsupportedError
 from primitive_cache.graph import buckets
 from primitive_cache.graph.assembly import CREATION, PRODUCTS_PER_MICROSECOND
-from primitive_cache.graph.nodes import OPERATOR, rows_of
+from primitive_cache.graph.nodes import OPERATOR, rows_of, rows_with
 from primitive_cache.graph.planning import Planner
 from primitive_cache.graph.weights import Reader, Weights
 from primitive_cache.ir.key import Key
@@ -81,11 +81,11 @@ class Entry:
     def _share(self, text: str, forms: list[Any], sizes: Dims, supply: Supply) -> None:
         if (maps := buckets.maps_of(text)) is None:
             return
-        numbers = [number for number, row in enumerate(rows_of(text)) if row.op == "input"]
+        numbers = rows_with(text, "input")
         true = {n: form for n, form in zip(numbers, forms, strict=True) if n in maps.extent_of}
         if (extents := maps.extents(true)) is None or not all(t.size for t in true.values()):
             return
-        first = next(iter(true.values()))
+        number, first = next(iter(true.items()))
         work = maps.products * first.size / first.shape[1] / PRODUCTS_PER_MICROSECOND
         creation = _CONVOLUTION * maps.filters
         bits = _FEWEST_BITS + (work > 1.5 * creation) + (work > 6 * creation)
@@ -95,6 +95,7 @@ class Entry:
         ]
         make = functools.partial(Plan, text, padded, sizes, supply, True, maps)
         plan = supply.part((text, sizes, *padded), make)
+        growth = prod(padded[numbers.index(number)].shape[2:]) / prod(first.shape[2:]) - 1
         tensors = {n: form._replace(slot=plan.inputs[n].slot) for n, form in true.items()}
         for number, tensor in plan.outputs.items():
             if number in maps.extent_of:
@@ -102,7 +103,6 @@ class Entry:
                 tensors[number] = tensor.like(shape, rows_of(text)[number].options[0])
         self.plan, self._sizes = plan, buckets.Sizes(extents, tensors)
         self.results = [tensors.get(number, tensor) for number, tensor in plan.outputs.items()]
-        growth = prod(_rounded(first, bits).shape[2:]) / prod(first.shape[2:]) - 1
         self._earning = min(creation / (work * growth + 10 * maps.filters), _MOST_CALLS)
 
     def run(self, addresses: Sequence[int], weights: Weights, read: Reader) -> None:

@@ -101,6 +101,11 @@ def rows_of(text: str) -> tuple[Row, ...]:
 
 
 @functools.lru_cache(256)
+def rows_with(text: str, op: str) -> tuple[int, ...]:
+    return tuple(number for number, row in enumerate(rows_of(text)) if row.op == op)
+
+
+@functools.lru_cache(256)
 def last_uses(text: str) -> dict[int | None, int]:
     """Return the last row that reads each row."""
     return {source: at for at, row in enumerate(rows_of(text)) for source in row.inputs}

@@ -18,7 +18,7 @@ from primitive_cache.graph.assembly import Piece, in_slots
 from primitive_cache.graph.attention import attention
 from primitive_cache.graph.buckets import Maps
 from primitive_cache.graph.layouts import BLOCKED, Layouts, Value, Values
-from primitive_cache.graph.nodes import VIEWS, last_uses, patches_of, rows_of
+from primitive_cache.graph.nodes import VIEWS, last_uses, patches_of, rows_of, rows_with
 from primitive_cache.graph.products import activation_of
 from primitive_cache.graph.repeats import layers_of
 from primitive_cache.ir import descriptors as ds
@@ -47,7 +47,7 @@ class Planner(Layouts):
             patches_of(text),
         )
         self._forms, self._sizes, self._values = iter(forms), sizes, list[Any]()
-        self._results = {row.inputs[0] for row in self._rows if row.op == "output"}
+        self._results = {self._rows[number].inputs[0] for number in rows_with(text, "output")}
         self._last_use = last_uses(text)
         layers = range(0) if self._maps else layers_of(text)
         for start in layers[:-1]:

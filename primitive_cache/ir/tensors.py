@@ -22,6 +22,9 @@ def channels_last(ndim: int) -> Dims:
     return (0, *range(2, ndim), 1)
 
 
+_new = tuple.__new__  # Planning makes thousands of views, and a class's own `__new__` is Python.
+
+
 def dense_strides(shape: Dims, order: Iterable[int] | None = None) -> Dims:
     """Return gapless strides, with the axes in `order` from outermost to innermost."""
     return _dense_strides(shape, None if order is None else tuple(order))
@@ -79,7 +82,7 @@ class Tensor(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.itemsize
+        return prod(self.shape) * DTYPES[self.dtype].itemsize
 
     @property
     def span(self) -> int:
@@ -111,13 +114,13 @@ class Tensor(NamedTuple):
 
     def like(self, shape: Dims, order: Iterable[int] | None = None) -> Tensor:
         """Return a dense tensor of another shape, at the same place."""
-        return Tensor(shape, dense_strides(shape, order), self.dtype, self.slot, self.offset)
+        return _new(Tensor, (shape, dense_strides(shape, order)) + self[2:])
 
     def view(self, shape: Iterable[int], strides: Iterable[int]) -> Tensor:
-        return Tensor(tuple(shape), tuple(strides), self.dtype, self.slot, self.offset)
+        return _new(Tensor, (tuple(shape), tuple(strides)) + self[2:])
 
     def permute(self, axes: Sequence[int]) -> Tensor:
-        return self.view((self.shape[a] for a in axes), (self.strides[a] for a in axes))
+        return self.view(map(self.shape.__getitem__, axes), map(self.strides.__getitem__, axes))
 
     def swap(self, first: int, second: int) -> Tensor:
         axes = list(range(self.ndim))
@@ -141,8 +144,9 @@ class Tensor(NamedTuple):
         )
 
     def narrow(self, axis: int, start: int, length: int) -> Tensor:
-        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        return self._replace(shape=shape, offset=self.offset + start * self.strides[axis])
+        shape, strides, dtype, slot, offset = self
+        shape = (*shape[:axis], length, *shape[axis + 1 :])
+        return _new(Tensor, (shape, strides, dtype, slot, offset + start * strides[axis]))
 
     def step(self, axis: int, step: int) -> Tensor:
         """Keep every `step`-th position along `axis`."""

@@ -11,7 +11,7 @@ import traceback
 import types
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
@@ -21,6 +21,9 @@ from torch.compiler import is_dynamo_compiling
 from primitive_cache import forking
 from primitive_cache.torch import guards, replacement, settings, training
 from primitive_cache.torch.report import Report
+
+if TYPE_CHECKING:
+    from primitive_cache.torch.shortcuts import Shortcuts
 
 #: Dynamo's guards and settings differ from release to release. Older ones get the layers alone.
 IS_AVAILABLE = torch.__version__ >= "2.13"
@@ -50,7 +53,7 @@ class CapturedForward:
     def _forget(self) -> None:
         self._function: Callable[..., Any] | None = None
         self._captured: Callable[..., Any] | None = None
-        self._find: Callable[..., Any] | None = None
+        self._shortcuts: Shortcuts | None = None
         self._captures = self._unused = self._waited = 0
         #: Why nothing more is captured.
         self._failure = ""
@@ -87,7 +90,8 @@ class CapturedForward:
         elif _drops_padding(module) and _has_padding(*args, **kwargs):
             self.report.fell_back("TransformerEncoder leaves out padded positions itself")
         elif IS_AVAILABLE:
-            if self._find and _is_dynamo_on() and (function := self._find(module, args, kwargs)):
+            shortcuts = self._shortcuts
+            if shortcuts and _is_dynamo_on() and (function := shortcuts.find(module, args, kwargs)):
                 self._unused = 0
                 with torch._C._PreserveDispatchKeyGuard():  # A graph may fail inside an autocast.
                     return function(module, args, kwargs)
@@ -152,7 +156,8 @@ class CapturedForward:
         ):
             result = compiled(self.module, args, kwargs)
         self._captured = self._captured or torch._dynamo.run(self._function)
-        self._find = self._find or Shortcuts(self._function).find
+        self._shortcuts = self._shortcuts or Shortcuts(self._function)
+        self._shortcuts.add(self.module, args, kwargs)  # This call is a long one anyway.
         self._captures, self._unused, self._waited = self._captures + 1, self._unused + 1, 0
         if gc.isenabled() and perf_counter() - start > _LONG_CAPTURE:
             gc.collect()  # Or else a later request would stall over what Dynamo left behind.

@@ -206,15 +206,17 @@ class Shortcuts:
         if self._left < 0:
             self._left = self._wait
             self._each = [shortcut for shortcut in self._each if shortcut.has_same_objects()]
-            self._add(given)
+            self.add(module, args, kwargs)
         return None
 
-    def _add(self, given: dict[str, Any]) -> None:
+    def add(self, module: Any, args: Any, kwargs: Any) -> None:
+        """Make one for the graph that takes these, if there is such a graph."""
+        given = {"module": module, "args": args, "kwargs": kwargs}
         entries = _debug_get_cache_entry_list(self._function.__code__)
         for guards, code in [(entry.guard_manager, entry.code) for entry in entries]:
             if guards.cache_entry is not None and guards.check(given):
                 function = types.FunctionType(code, self._function.__globals__)
-                shortcut = _Shortcut(guards, function, given["module"])
+                shortcut = _Shortcut(guards, function, module)
                 if guards.check(given) and shortcut.holds():  # Nothing changed meanwhile.
                     self._each = [*(s for s in self._each if s.guards is not guards), shortcut]
                 return

@@ -59,19 +59,13 @@ class Program(Assembly):
         self._steps: list[tuple[Step, MemoryDesc | None]] = []
         self._names: list[str] = []
         self.nbytes = 0
-        self._layouts: dict[object, MemoryDesc] = {}
         self._reorders: dict[object, PrimitiveDesc] = {}
         self._primitives: dict[PrimitiveDesc, Handle] = {}
         self._packing: Packing | None = None
         self.check: Check | None = None
 
     def layout(self, tensor: Tensor | None) -> MemoryDesc | None:
-        return None if tensor is None else self._strided(tensor)
-
-    def _strided(self, tensor: Tensor) -> MemoryDesc:
-        if (layout := self._layouts.get(tensor[:3])) is None:
-            layout = self._layouts[tensor[:3]] = MemoryDesc.strided(self.lib, tensor)
-        return layout
+        return None if tensor is None else MemoryDesc.strided(self.lib, tensor)
 
     def any_layout(self, tensor: Tensor) -> MemoryDesc:
         return MemoryDesc.tagged(self.lib, tensor.shape, data_type_of(tensor.dtype))
@@ -170,7 +164,7 @@ class Program(Assembly):
     def buffer(self, given: Tensor | Buffer) -> Buffer:
         if isinstance(given, Buffer):
             return given
-        return Buffer(self._strided(given), given.slot, given.offset * given.itemsize)
+        return Buffer(MemoryDesc.strided(self.lib, given), given.slot, given.offset * given.itemsize)
 
 
 class _Packed:

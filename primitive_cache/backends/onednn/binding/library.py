@@ -6,7 +6,8 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_void_p
+from struct import Struct
 from typing import Any, NoReturn
 
 from primitive_cache import forking
@@ -14,7 +15,7 @@ from primitive_cache.backends.onednn.binding import discovery, openmp
 from primitive_cache.backends.onednn.binding.constants import MAX_NDIMS, Setting, Status
 from primitive_cache.errors import UnsupportedError
 
-_Dims = c_int64 * MAX_NDIMS
+_DIMS = [Struct(f"{n}q{8 * (MAX_NDIMS - n)}x") for n in range(MAX_NDIMS + 1)]
 
 
 class Handle:
@@ -38,12 +39,12 @@ class Handle:
         raise TypeError("a native handle cannot be copied or pickled")
 
 
-def dims(values: Sequence[int]) -> ctypes.Array[c_int64]:
+def dims(values: Sequence[int]) -> bytes:
     if len(values) > MAX_NDIMS:
         raise UnsupportedError(
             f"oneDNN takes at most {MAX_NDIMS} axes, and this needs {len(values)}"
         )
-    return _Dims(*values)
+    return _DIMS[len(values)].pack(*values)
 
 
 def check(status: int, action: str) -> None:

@@ -38,10 +38,7 @@ class MemoryDesc:
 
     @classmethod
     def strided(cls, lib: Library, tensor: Tensor) -> MemoryDesc:
-        args = tensor.ndim, tensor.shape, data_type_of(tensor.dtype), tensor.strides
-        return cls(
-            lib, lib.new("memory_desc", "memory_desc_create_with_strides", *args), tensor.shape
-        )
+        return _strided(lib, *tensor[:3])
 
     @classmethod
     def tagged(
@@ -86,3 +83,9 @@ class MemoryDesc:
         result = POINTER(c_int64)()
         self._lib.call("memory_desc_query", self, query, byref(result))
         return result[:count]
+
+
+@functools.lru_cache(256)  # The steps of a graph's plan ask for the same few again and again.
+def _strided(lib: Library, shape: Dims, strides: Dims, dtype: str) -> MemoryDesc:
+    args = len(shape), shape, data_type_of(dtype), strides
+    return MemoryDesc(lib, lib.new("memory_desc", "memory_desc_create_with_strides", *args), shape)

@@ -82,35 +82,42 @@ def _is_short(p: Program, line: Tensor) -> bool:
 
 def _spread(p: Program, line: Tensor, values: Tensor, before: int) -> None:
     """Transform a line, (..., positions, row), to its values, (..., points, patches, row)."""
-    matrix = winograd.matrices(values.shape[-3] - 2).inputs
-    for part, src, dst in _runs(p, matrix, line, values, before):
+    for part, src, dst in _runs(p, False, line, values, before):
         _multiply(p, part, src, dst)
 
 
 def _gather(p: Program, line: Tensor, values: Tensor, after: Sequence[PostOp] = ()) -> None:
     """Transform values to their line."""
-    matrix = winograd.matrices(values.shape[-3] - 2).outputs.T
-    for part, dst, src in _runs(p, matrix, line, values, 0):
+    for part, dst, src in _runs(p, True, line, values, 0):
         _multiply(p, part.T, src, dst, after)
 
 
+@lru_cache(64)
+def _matrix(step: int, is_back: bool, patches: int) -> NDArray[np.float32]:
+    """Return a transform of so many patches at once, as (points * patches, positions)."""
+    matrices = winograd.matrices(step)
+    one = matrices.outputs.T if is_back else matrices.inputs
+    whole = np.zeros((step + 2, patches, (patches - 1) * step + one.shape[1]), np.float32)
+    for at in range(patches):
+        whole[:, at, at * step : at * step + one.shape[1]] = one
+    return whole.reshape((step + 2) * patches, -1)
+
+
 def _runs(
-    p: Program, matrix: NDArray[Any], line: Tensor, values: Tensor, before: int
+    p: Program, is_back: bool, line: Tensor, values: Tensor, before: int
 ) -> Iterator[tuple[NDArray[Any], Tensor, Tensor]]:
-    """Yield each stack of patches: its columns of `matrix`, its part of the line, and its values.
+    """Yield each stack of patches: its columns of the matrix, its part of the line, and its values.
 
     A patch at an end lacks the columns of the padding.
     """
     (points, patches), size, axis = values.shape[-3:-1], line.shape[-2], line.ndim - 2
-    step, span, pitch = points - 2, matrix.shape[1], line.strides[axis]
+    step, pitch = points - 2, line.strides[axis]
     if _is_short(p, line):
-        whole = np.zeros((points, patches, patches * step + 2))
-        for at in range(patches):
-            whole[:, at, at * step : at * step + span] = matrix
         shape = *values.shape[:axis], points * patches, values.shape[-1]
         merged = values.view(shape, values.strides[:axis] + values.strides[-2:])
-        yield whole[..., before : before + size].reshape(-1, size), line, merged
+        yield _matrix(step, is_back, patches)[:, before : before + size], line, merged
         return
+    span = (matrix := _matrix(step, is_back, 1)).shape[1]
     # oneDNN takes no view that could overlap itself. So patches that overlap take turns, and one
     # that might reach into the next line stands alone.
     turns, runs = 1 + (span > step), defaultdict[Dims, list[int]](list)
