@@ -17,6 +17,7 @@ from primitive_cache.backends.onednn.backend import OneDnn, compile_exact
 from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.schedule import Action, Frame, Run, Schedule
+from primitive_cache.backends.onednn.tiled import compile_tile
 from primitive_cache.backends.protocol import Packing, Shared, Supply
 from primitive_cache.graph import bounds
 from primitive_cache.graph.weights import Wanted
@@ -28,7 +29,8 @@ from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Dims, Tensor, dense_
 CREATION, PRODUCTS_PER_MICROSECOND = 400, 70_000
 _STEP, _ROWS_PER_PASS = 5, 8
 _LONGEST_SINGLE = 512
-_FINE_FROM = 128  # A few calls on so many spare rows cost more than the creation of a finer tile.
+# With so many rows and weights, a few calls on spare rows cost more than a finer tile's creation.
+_FINE_FROM, _HEAVY = 128, 1 << 17
 # From here on, two threads save more than a reorder costs to create. NumPy copies long rows fast.
 _LARGE_COPY, _LARGE_COPY_OF_ROWS, _LONG_ROW = 256 << 10, 2 << 20, 64
 
@@ -36,13 +38,14 @@ _LARGE_COPY, _LARGE_COPY_OF_ROWS, _LONG_ROW = 256 << 10, 2 << 20, 64
 Piece = tuple[OneDnnPlan, dict[int, int]]
 
 
-def single_tile(rows: int) -> int | None:
+def single_tile(rows: int, weight: Tensor) -> int | None:
     """Return the rows of one tile that runs a product sooner than two that fit exactly.
 
     A second one reads all weights again.
     """
     if tiles.OWN_TILE < rows <= _LONGEST_SINGLE:
-        return tiles.round_up(rows, 3 + (rows > 2 * tiles.OWN_TILE) + (rows > _FINE_FROM))
+        is_fine = rows > _FINE_FROM and weight.size >= _HEAVY
+        return tiles.round_up(rows, 3 + (rows > 2 * tiles.OWN_TILE) + is_fine)
     return None
 
 
@@ -158,7 +161,7 @@ class Assembly:
         """Return the plans that compute `d`, and the microseconds that they lose."""
         family = tiles.family_of(d, is_sparing=True)
         sizes, cut = family.cut(family.sizes(d)) if family else ((), [])
-        if cut and isinstance(d, Linear) and single_tile(rows := prod(sizes)) == rows:
+        if cut and isinstance(d, Linear) and single_tile(rows := prod(sizes), d.weight) == rows:
             cut = [((rows,), 0, 0)]
         if not family or not cut or (self.is_exact and len(cut) > 1):
             return [(self._exact(d), {})], 0.0
@@ -166,12 +169,12 @@ class Assembly:
         for form, read, written in cut:
             shifts = {row.slot: read * row.nbytes for row in family.reads}
             shifts |= {row.slot: written * row.nbytes for row in family.writes}
-            pieces.append((self.part((family.name, form), partial(_tile, family, form)), shifts))
+            create = partial(compile_tile, compile_exact, family, form)
+            pieces.append((self.part((family.name, form), create), shifts))
         extra = sum(form[0] for form, *_ in cut) - prod(sizes) + _ROWS_PER_PASS * (len(cut) - 1)
         return pieces, _STEP * (len(cut) - 1) + extra * family.products / PRODUCTS_PER_MICROSECOND
 
     def run(self, pieces: Sequence[Piece], inputs: Sequence[Tensor | None], dst: Tensor) -> None:
-        """Pieces share the places that do not move, since a schedule is mostly made of these."""
         tensors: tuple[Any, ...] = *inputs, dst
         weight = tensors[WEIGHT_SLOT]
         is_packed, places = pieces[0][0].packing is not None, list[Any]()
@@ -189,7 +192,7 @@ class Assembly:
             for at, shift in shifts.items():
                 if shift:
                     own[at] = places[at][0], places[at][1] + shift
-            self._steps.append(Run(plan, tuple(own)))
+            self._steps.append(Run(plan, _shared(tuple(own))))
         for tensor in tensors if len(pieces) > 1 else ():
             if tensor and (life := self._lives.get(tensor.slot)):
                 life[2] = len(self._steps) - 1
@@ -275,7 +278,8 @@ class Assembly:
         each, slots, most = [], [], math.inf
         for (original, _), (slot, packing) in self._layouts.items():
             index, least = self._weights[original]
-            each.append((index, packing, -math.inf if least is None else least))
+            wanted = index, packing, -math.inf if least is None else least
+            each.append(wanted if packing else _shared(wanted))
             slots.append(slot)
             most = most if least is None else bounds.MOST
         name = sys.intern(repr([(index, p and p.name) for index, p, _ in each]))
@@ -299,9 +303,10 @@ def _weight_strides(shape: Dims, dtype: str) -> Dims:
     return dense_strides(shape)
 
 
-def _tile(family: tiles.Family, form: Dims) -> OneDnnPlan:
-    tile = family.describe(form)
-    return compile_exact(tile, tile.dst)
+@lru_cache(4096)
+def _shared(numbers: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return an equal tuple that earlier plans hold. Such tuples are most of a plan's bytes."""
+    return numbers
 
 
 def _copy(src: Tensor, dst: Tensor, frame: Frame) -> None:
@@ -310,7 +315,7 @@ def _copy(src: Tensor, dst: Tensor, frame: Frame) -> None:
 
 def _moved(step: Run | Action, slots: list[int]) -> Run | Action:
     if isinstance(step, Run):
-        return Run(step.plan, tuple([at and (slots[at[0]], at[1]) for at in step.places]))
+        return Run(step.plan, _shared(tuple([at and (slots[at[0]], at[1]) for at in step.places])))
     return partial(_act_on, slots, step)
 
 

@@ -17,6 +17,7 @@ from primitive_cache.graph.assembly import in_slots
 from primitive_cache.graph.layouts import Layouts, Value, Values
 from primitive_cache.ir.descriptors import Attention
 from primitive_cache.ir.tensors import OUTPUT, Tensor
+from primitive_cache.ir.tiles import OWN_TILE
 
 _MOST_DIRECT_SCORES = 1 << 18
 _BLOCKED_LOSS = 60  # The microseconds that a call in blocks loses, on short inputs.
@@ -53,7 +54,7 @@ def _planned(a: Layouts, forms: Any, options: Any) -> tuple[Attention, Tensor, A
     result = query.like(shape, (0, 2, 1, 3) if query.ndim == 4 else None)._replace(slot=OUTPUT)
     output = Output(query.dtype, result, OneDnn.max_bytes)
     d: Any = OPERATORS["attention"].rule(output, *forms, *options)
-    if a.is_exact and _is_short(d):
+    if (a.is_exact or _is_tiny(d)) and _is_short(d):
         with suppress(UnsupportedError):
             return d, result, a.pieces(d)[0]
     plan = BlockedAttention(d, result, a)
@@ -64,6 +65,12 @@ def _planned(a: Layouts, forms: Any, options: Any) -> tuple[Attention, Tensor, A
 def _is_short(d: Attention) -> bool:
     scores = prod(d.dst.shape[:-1]) * d.key.shape[-2]
     return scores <= _MOST_DIRECT_SCORES and d.dst.dtype == "float32"
+
+
+def _is_tiny(d: Attention) -> bool:
+    """Whether it is one of the few shapes whose linear layers have tiles of their own too."""
+    batch, queries = d.dst.shape[0], d.dst.shape[-2]
+    return queries == d.key.shape[-2] and batch * queries <= OWN_TILE
 
 
 def _attend(plan: BlockedAttention, places: list[Place], frame: Frame) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from math import isqrt, prod
 
 from primitive_cache.backends.onednn.binding import library
+from primitive_cache.backends.onednn.lowering import avx2
 from primitive_cache.graph.assembly import PRODUCTS_PER_MICROSECOND, Assembly, in_slots
 from primitive_cache.ir import winograd
 from primitive_cache.ir.descriptors import Convolution, FromPoints, PointProducts, ToPoints
@@ -32,7 +33,7 @@ def pays(a: Assembly, d: Convolution, patch: Dims) -> bool:
     # The plain convolution skips the padding, which is much of a thin map.
     taps = prod(3 * n - 2 * pad for n, pad in zip((height, width), d.window.before, strict=True))
     products, points = count * taps * channels, rows * columns * (patch[0] + 2) * (patch[1] + 2)
-    is_wider = channels > _WIDE and library.load().lanes == 8
+    is_wider = avx2.takes_points(library.load(), d.weight)
     is_few = count * rows * columns <= (_FEW_WITH_AVX2 if is_wider else _FEW_PATCHES)
     is_streaming = is_few and channels >= _WIDE and min(height, width) > 1
     if not is_streaming and (products < _FEWEST_PRODUCTS or points > _MOST_SHARE * taps):

@@ -28,7 +28,7 @@ def linear(a: Layouts, values: Values, activation: Any, is_result: bool) -> Valu
     """Between temporaries, it may run on more rows than there are."""
     x, weight, bias, residual = (value and a.dense(a.plain(value)) for value in values)
     options, batch = ("linear", activation, None, True), x.shape[:-1]
-    rows = single_tile(prod(batch)) if not a.is_exact and x.dtype == "float32" else None
+    rows = single_tile(prod(batch), weight) if not a.is_exact and x.dtype == "float32" else None
     fits = all(a.is_temporary(t) and t.shape[:-1] == batch for t in (x, residual) if t)
     if not rows or not fits or is_result:
         return Value(a.apply(_product, [x, weight, bias, residual], *options))

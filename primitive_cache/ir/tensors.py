@@ -114,10 +114,10 @@ class Tensor(NamedTuple):
 
     def like(self, shape: Dims, order: Iterable[int] | None = None) -> Tensor:
         """Return a dense tensor of another shape, at the same place."""
-        return _new(Tensor, (shape, dense_strides(shape, order)) + self[2:])
+        return _new(Tensor, (shape, dense_strides(shape, order), *self[2:]))
 
     def view(self, shape: Iterable[int], strides: Iterable[int]) -> Tensor:
-        return _new(Tensor, (tuple(shape), tuple(strides)) + self[2:])
+        return _new(Tensor, (tuple(shape), tuple(strides), *self[2:]))
 
     def permute(self, axes: Sequence[int]) -> Tensor:
         return self.view(map(self.shape.__getitem__, axes), map(self.strides.__getitem__, axes))

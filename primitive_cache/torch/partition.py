@@ -45,6 +45,7 @@ class Partition:
             raise RefusalError("it changes a tensor's shape in place, or uses out=")
         expansion.expand(graph)
         rewriting.drop_idle(graph)
+        rewriting.join_equal_views(graph)
         self._harmless, self._written = reading.make_writes_explicit(graph)
         rewriting.simplify_attention(graph, self._written | set(map(storage, self._harmless)))
         rewriting.drop_unused(graph)

@@ -34,6 +34,18 @@ def drop_unused(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def join_equal_views(graph: fx.Graph) -> None:
+    """Each layer takes its own view of the rotary angles. With one for all, layers are equal."""
+    known: dict[tuple[Any, ...], fx.Node] = {}
+    for node in list(graph.nodes):
+        is_view = reading.spelling(node) == "unsqueeze" and not node.kwargs
+        if is_view and all(map(reading.is_pure, node.users)):
+            first = known.setdefault((node.args[0], repr(node.args[1:])), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
 def simplify_attention(graph: fx.Graph, written: set[int | None]) -> None:
     """Convert each boolean mask once, and share the keys of grouped queries without a copy."""
     converted: dict[tuple[Any, torch.dtype], fx.Node] = {}

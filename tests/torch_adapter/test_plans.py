@@ -101,7 +101,7 @@ def test_new_lengths_share_primitives():
     fast = optimize(model := stack())
     for rows in range(64, 256):
         compare(fast, model, torch.randn(rows, 64), ours="[linear+gelu linear layer_norm]")
-    assert pc.stats().misses == 192 and pc.stats().shared_misses < 80
+    assert pc.stats().misses == 192 and pc.stats().shared_misses < 64
 
 
 class Branches(nn.Module):
@@ -128,7 +128,7 @@ def test_rows_are_rounded_up_to_one_tile_whatever_lies_behind_them():
     compare(fast, model, torch.randn(2, 99, 32), ours=5)
     plan = current().find(list(current().slots)[-1]).plan
     rows = [step.plan.dst.shape[0] for step in plan.schedule.steps if isinstance(step, Run)]
-    assert rows.count(200) == 1 and rows.count(104) == 1 and rows.count(192) == 1
+    assert rows.count(208) == 1 and rows.count(104) == 1 and rows.count(192) == 1
 
 
 @pytest.mark.parametrize(("batch", "groups"), [(1, 16), (3, 4)])

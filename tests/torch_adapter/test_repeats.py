@@ -102,3 +102,20 @@ def test_layers_that_shrink_their_input_are_each_planned(copied):
     model = nn.Sequential(*(nn.Conv1d(4, 4, 3) for _ in range(6))).eval()
     compare(optimize(model), model, torch.randn(2, 4, 30), ours=6)
     assert not copied
+
+
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lines = nn.ModuleList(nn.Linear(8, 8) for _ in range(5))
+
+    def forward(self, x, angles):
+        for line in self.lines:
+            x = line(x) * angles.unsqueeze(1)
+        return x
+
+
+def test_layers_that_each_take_a_view_of_one_input_are_equal(copied):
+    x, angles = torch.randn(2, 3, 5, 8), torch.randn(2, 5, 8)
+    compare(optimize(model := Rotary().eval()), model, x, angles, ours=5)
+    assert copied

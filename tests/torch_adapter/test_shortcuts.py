@@ -127,9 +127,26 @@ def test_sizes_and_dtypes_still_choose_the_graph(taken):
     fast, model = warmed(taken, torch.randn(4, 8))
     for rows in (5, 7, 8, 9, 3, 1, 1, 1, 10):
         assert_same(fast(x := torch.randn(rows, 8)), model(x))
-    assert taken[-9:] == [True, False, False, True, True, False, False, True, True]
+    assert taken[-9:] == [True, False, True, True, True, False, True, True, True]
     with pytest.raises(RuntimeError, match="same dtype"):
         fast(torch.randn(4, 8).double())
+
+
+def test_the_call_after_a_capture_takes_it(taken, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_FIRST_WAIT", 8)
+    fast = optimize(Model().eval())
+    fast(x := torch.randn(4, 8)), fast(x)
+    assert taken == [True]
+
+
+def test_a_dict_may_change_in_ways_that_no_guard_reads(taken):
+    fast, model = warmed(taken, x := torch.randn(4, 8))
+    for fast.note in range(3):
+        assert_same(fast(x), model(x))
+    assert all(taken[-3:])
+    fast.scale = model.scale = 5.0
+    assert_same(fast(x), model(x))
+    assert not taken[-1]
 
 
 def test_a_weight_that_was_replaced_is_let_go_at_the_next_call(taken):

@@ -164,7 +164,8 @@ class Program(Assembly):
     def buffer(self, given: Tensor | Buffer) -> Buffer:
         if isinstance(given, Buffer):
             return given
-        return Buffer(MemoryDesc.strided(self.lib, given), given.slot, given.offset * given.itemsize)
+        layout = MemoryDesc.strided(self.lib, given)
+        return Buffer(layout, given.slot, given.offset * given.itemsize)
 
 
 class _Packed:

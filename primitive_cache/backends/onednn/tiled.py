@@ -24,12 +24,17 @@ _FEWEST_CALLS, _MOST_CALLS = 8, 32
 Compile = Callable[[Descriptor, Tensor], OneDnnPlan]
 
 
+def compile_tile(compile: Compile, family: Family, form: Dims) -> OneDnnPlan:
+    tile = family.describe(form)
+    return compile(tile, tile.dst)
+
+
 class Tiling:
     """What the plans of a family have in common. It holds no primitive."""
 
     def __init__(self, family: Family, d: Descriptor, compile: Compile) -> None:
         self.family = family
-        self._compile = compile
+        self._compile_tile = partial(compile_tile, compile, family)
         #: The slots that move, with the bytes of a row.
         self.reads = [(row.slot, row.nbytes) for row in family.reads]
         self.writes = [(row.slot, row.nbytes) for row in family.writes]
@@ -51,10 +56,6 @@ class Tiling:
         if self.packs:
             packers = [supply.part((w.weight, name), w.reorder) for name, w in layouts.items()]
         return Tiled(self, runs, packings, packers, size, result, supply.promoter())
-
-    def _compile_tile(self, form: Dims) -> OneDnnPlan:
-        tile = self.family.describe(form)
-        return self._compile(tile, tile.dst)
 
 
 class Tiled(Allocating):

@@ -7,6 +7,7 @@ a depth of 3,072, for half the speed. And its inner product outruns its 1-d conv
 from __future__ import annotations
 
 import itertools
+from math import prod
 
 from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
@@ -19,12 +20,18 @@ from primitive_cache.ir.windows import reaches
 
 _DEEPEST, _FEWEST_OUTPUTS = 2048, 128
 _FILTER_OUTPUTS, _FILTER_INPUTS = 384, 256  # With fewer, copying the windows costs what it gains.
+_WIDEST_FOR_GEMM = 256 * 256
 _MOST_PADDING = 64  # It is copied in.
 _ROWS, _MOST_ROUNDS = 256, 32  # The windows of so many rows are still in the caches when read.
 
 
 def applies(lib: Library, weight: Tensor) -> bool:
     return weight.dtype == "float32" and lib.lanes == 8 and lib.version < (3, 4)
+
+
+def takes_points(lib: Library, weight: Tensor) -> bool:
+    """Whether an inner product for each point of Winograd's beats one GEMM for all."""
+    return prod(weight.shape[:2]) > _WIDEST_FOR_GEMM and applies(lib, weight)
 
 
 def _parts_of(lib: Library, d: Linear) -> int:

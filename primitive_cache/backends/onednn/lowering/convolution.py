@@ -150,12 +150,12 @@ def _unpadded(src: Tensor, window: Window) -> tuple[Tensor, Window]:
 
 def _with_padding(p: Program, src: Tensor, like: Tensor, window: Window) -> Tensor:
     inside = whole = p.temporary(like, channels_last(src.ndim))
-    for axis, before in enumerate(window.before, start=2):
+    for axis, before in enumerate(window.before[:-1], start=2):
         end = before + src.shape[axis]
         p.fill(inside.narrow(axis, 0, before), 0)
         p.fill(inside.narrow(axis, end, whole.shape[axis] - end), 0)
         inside = inside.narrow(axis, before, src.shape[axis])
-    p.copy(src, inside)
+    p.pad(src, inside, src.ndim - 1, window.before[-1])
     return whole
 
 

@@ -33,7 +33,6 @@ _MANY_PRODUCTS = 100  # More short ones take longer than a copy that makes their
 _SHORT, _SPARE_PRODUCTS = 8, 100_000
 _TURNED = 0, 3, 1, 2, 4
 _TYPICAL_ROWS = 64
-_WIDE = 256 * 256  # With more weights a point, AVX2's GEMM loses to a packed inner product each.
 
 
 def to_points(p: Program, d: ToPoints) -> None:
@@ -183,7 +182,7 @@ def products(p: Program, d: PointProducts) -> None:
     points, outputs = down * across, d.dst.shape[-1]
     src, dst = d.src.like((points, rows, inputs)), d.dst.like((points, rows, outputs))
     values, patch = d.weight.like((points, inputs, outputs)), (down - 2, across - 2)
-    if inputs * outputs > _WIDE and avx2.applies(p.lib, values):
+    if avx2.takes_points(p.lib, d.weight):
         matrices = avx2.Matrices(p.lib, values.like((points * inputs, outputs)).swap(0, 1), points)
         each = avx2.Products(p, matrices, _FilterValues(patch, matrices))
         for at in range(points):
