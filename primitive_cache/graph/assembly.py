@@ -131,6 +131,9 @@ class Assembly:
     def is_temporary(self, tensor: Tensor) -> bool:
         return tensor.slot in self._lives
 
+    def is_weight(self, tensor: Tensor) -> bool:
+        return tensor.slot in self._weights
+
     def is_own(self, tensor: Tensor) -> bool:
         """Whether this is the whole of a temporary."""
         return self._lives.get(tensor.slot, [0])[0] == tensor.nbytes and not tensor.offset
@@ -182,7 +185,7 @@ class Assembly:
             is_plain = t is not None and not (is_packed and at == WEIGHT_SLOT)
             places.append((self._use(t), t.offset and t.offset * t.itemsize) if is_plain else None)
         if is_packed:
-            if weight.slot not in self._weights or weight.offset:
+            if not self.is_weight(weight) or weight.offset:
                 raise ValueError("a product's weight must be one of the graph's weights")
             self.work += weight.size * (dst.size // weight.shape[0]) / PRODUCTS_PER_MICROSECOND
         for plan, shifts in pieces:

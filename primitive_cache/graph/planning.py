@@ -26,6 +26,7 @@ from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last
 
 _LEAST_IN_PLACE = 1 << 20  # Bytes. A smaller tensor adds little to the block.
+_MOST_SPREAD = 2 << 20  # A larger copy takes longer than the creation that it saves.
 
 
 class Planner(Layouts):
@@ -50,6 +51,7 @@ class Planner(Layouts):
         self._results = {self._rows[number].inputs[0] for number in rows_with(text, "output")}
         self._last_use = last_uses(text)
         layers = range(0) if self._maps else layers_of(text)
+        self._layers = range(layers.start, layers.stop)
         for start in layers[:-1]:
             self._plan_until(start)
             if self._plan_layers(range(start, layers.stop, layers.step)):
@@ -203,7 +205,18 @@ class Planner(Layouts):
                 raise ValueError("a map meets one that cannot be rounded up alike")
         if left.lanes == right.lanes > 0 and left.tensor.shape == right.tensor.shape:
             return Value(self.by_rule([Value(v.tensor) for v in values], kind).tensor, left.lanes)
+        if not self.is_exact and self._number not in self._layers:
+            values = [self._spread(left, right), self._spread(right, left)]
         return self.by_rule(values, kind)
+
+    def _spread(self, value: Value, other: Value) -> Value:
+        """Repeat what a batch shares, such as its positions. Else each length takes a primitive."""
+        tensor, whole = value.tensor, other.tensor
+        is_shared = tensor.ndim == whole.ndim > 2 and tensor.shape == (1, *whole.shape[1:])
+        is_cheap = tensor.nbytes < whole.nbytes < _MOST_SPREAD and whole.is_dense()
+        if not (is_shared and is_cheap) or value.lanes or other.lanes or self.is_weight(tensor):
+            return value
+        return Value(self.dense(tensor.broadcast(whole.shape)))
 
     def cast(self, values: Values, dtype: str) -> Value:
         tensor = self.plain(values[0])

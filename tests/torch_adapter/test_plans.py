@@ -344,3 +344,20 @@ def test_a_model_whose_plans_always_refuse_warns():
     fast = optimize(nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval())
     with pytest.warns(RuntimeWarning, match="because a value is NaN"):
         assert not any(steps(fast, torch.full((2, 4), torch.nan)) for _ in range(4))
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(8, 8)
+
+    def forward(self, x, positions):
+        return positions - self.line(x) * positions
+
+
+def test_what_a_batch_shares_takes_no_primitive_for_each_length():
+    fast = optimize(model := Positions().eval())
+    for length in range(64, 192):
+        poison()
+        compare(fast, model, torch.randn(3, length, 8), torch.randn(1, length, 8), ours=1)
+    assert pc.stats().misses == 128 and pc.stats().shared_misses < 64
