@@ -26,8 +26,8 @@ def drop_idle(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def drop_unused(graph: fx.Graph) -> None:
-    """Such as the positions that transformers counts for a mask that does not read them."""
+def drop_unread_ranges(graph: fx.Graph) -> None:
+    """transformers counts heads for each mask, though few read them."""
     for node in reversed(graph.nodes):
         is_safe = name_of(node) == "arange" and len(node.args) == 1 and reading.is_pure(node)
         if is_safe and not node.users:

@@ -104,6 +104,16 @@ def test_new_lengths_share_primitives():
     assert pc.stats().misses == 192 and pc.stats().shared_misses < 64
 
 
+@pytest.mark.parametrize(("width", "tile"), [(64, 208), (384, 200)])
+def test_only_heavy_layers_get_the_finest_tiles(width, tile):
+    lines = (nn.Linear(width, width) for _ in range(3))
+    fast = optimize(model := nn.Sequential(*lines).eval())
+    for rows in (5, 6, 198):
+        compare(fast, model, torch.randn(rows, width), ours=3)
+    plan = current().find(list(current().slots)[-1]).plan
+    assert tile in [step.plan.dst.shape[0] for step in plan.schedule.steps]
+
+
 class Branches(nn.Module):
     """Products of an input, of a slice, and of a temporary that is also a result."""
 
@@ -361,3 +371,39 @@ def test_what_a_batch_shares_takes_no_primitive_for_each_length():
         poison()
         compare(fast, model, torch.randn(3, length, 8), torch.randn(1, length, 8), ours=1)
     assert pc.stats().misses == 128 and pc.stats().shared_misses < 64
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(8, 8)
+
+    def forward(self, x):
+        torch.arange(x.shape[0])
+        return self.line(x) + torch.arange(8)
+
+
+def test_a_range_that_nothing_reads_is_not_computed():
+    fast, x = optimize(model := Counting().eval()), torch.randn(5, 8)
+    compare(fast, model, x, ours=1)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        fast(x)
+    outermost = [event.name for event in profile.events() if event.cpu_parent is None]
+    assert outermost.count("aten::arange") == 1
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(8, 8)
+
+    def forward(self, x):
+        heads = self.line(x).view(1, -1, 2, 4).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+
+def test_a_short_sentence_is_planned_once():
+    fast = optimize(model := Attending().eval())
+    for length in list(range(2, 17)) * 34:
+        compare(fast, model, torch.randn(1, length, 8), ours=1)
+    assert pc.stats().misses == 15 and pc.stats().promotions == 0

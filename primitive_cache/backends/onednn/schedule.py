@@ -71,7 +71,9 @@ class Frame:
                 continue
             plan, places = step
             *inputs, output = [addresses[at[0]] + at[1] if at else 0 for at in places]
-            out = plan.check and array_at([output], plan.dst._replace(slot=0))
+            out: Any = plan.check  # Anything will do for the one check that reads no result.
+            if out and type(out) is not FlatRows:
+                out = array_at([output], plan.dst._replace(slot=0))
             if (doubts := plan.run(inputs, output, out)) is not None:
                 _mend(plan, out, doubts)
 
