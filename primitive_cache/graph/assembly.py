@@ -281,8 +281,8 @@ class Assembly:
         each, slots, most = [], [], math.inf
         for (original, _), (slot, packing) in self._layouts.items():
             index, least = self._weights[original]
-            wanted = index, packing, -math.inf if least is None else least
-            each.append(wanted if packing else _shared(wanted))
+            bound = -math.inf if least is None else least
+            each.append((index, packing, bound) if packing else _shared((index, None, bound)))
             slots.append(slot)
             most = most if least is None else bounds.MOST
         name = sys.intern(repr([(index, p and p.name) for index, p, _ in each]))
