@@ -42,7 +42,7 @@ class Partition:
     def __init__(self, module: fx.GraphModule, examples: list[Any], report: Report) -> None:
         self._module, self._report, graph = module, report, module.graph
         if any(map(reading.changes_shapes, graph.nodes)):
-            raise RefusalError("it changes a tensor's shape in place, or uses out=")
+            raise RefusalError("it changes a tensor's shape or .data in place, or uses out=")
         expansion.expand(graph)
         rewriting.drop_idle(graph)
         rewriting.join_equal_views(graph)

@@ -103,7 +103,8 @@ def is_idle(node: fx.Node) -> bool:
 
 def changes_shapes(node: fx.Node) -> bool:
     """After such a node, the examples of earlier ones no longer hold."""
-    return spelling(node) in _RESHAPERS or "out" in node.kwargs
+    name = spelling(node) or getattr(node.target, "__name__", "")  # `x.data = y` is `Tensor.set_`.
+    return name in _RESHAPERS or "out" in node.kwargs
 
 
 def storage(node: Any) -> int | None:

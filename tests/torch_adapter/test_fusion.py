@@ -8,7 +8,7 @@ from torch.nn import functional
 import primitive_cache as pc
 from primitive_cache.bench.speed.models import ResNet
 from primitive_cache.torch import optimize, summary
-from support.torches import compare, trained
+from support.torches import assert_same, compare, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:little or nothing")
 
@@ -328,3 +328,24 @@ def test_a_write_that_only_an_operators_schema_declares_is_seen():
 
     model = Net(body).eval()
     compare(optimize(model), model, torch.randn(2, C, 5, 6), ours=3)
+
+
+class Rebinding(nn.Module):
+    def __init__(self, is_view_kept):
+        super().__init__()
+        self.line, self.is_view_kept = nn.Linear(4, 4), is_view_kept
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        before = self.mean.unsqueeze(0)
+        y = self.line(x - before)
+        self.mean.data = self.mean + 1
+        return y + (before if self.is_view_kept else self.mean.unsqueeze(0))
+
+
+@pytest.mark.parametrize("is_view_kept", [False, True])
+def test_a_view_keeps_the_memory_that_its_base_had_before_data_was_assigned(is_view_kept):
+    fast, x = optimize(model := Rebinding(is_view_kept).eval()), torch.randn(3, 4)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_same(fast(x), model(x))
