@@ -85,7 +85,7 @@ class Entry:
         true = {n: form for n, form in zip(numbers, forms, strict=True) if n in maps.extent_of}
         if (extents := maps.extents(true)) is None or not all(t.size for t in true.values()):
             return
-        number, first = next(iter(true.items()))
+        first = next(iter(true.values()))
         work = maps.products * first.size / first.shape[1] / PRODUCTS_PER_MICROSECOND
         creation = _CONVOLUTION * maps.filters
         bits = _FEWEST_BITS + (work > 1.5 * creation) + (work > 6 * creation)
@@ -95,7 +95,6 @@ class Entry:
         ]
         make = functools.partial(Plan, text, padded, sizes, supply, True, maps)
         plan = supply.part((text, sizes, *padded), make)
-        growth = prod(padded[numbers.index(number)].shape[2:]) / prod(first.shape[2:]) - 1
         tensors = {n: form._replace(slot=plan.inputs[n].slot) for n, form in true.items()}
         for number, tensor in plan.outputs.items():
             if number in maps.extent_of:
@@ -103,6 +102,7 @@ class Entry:
                 tensors[number] = tensor.like(shape, rows_of(text)[number].options[0])
         self.plan, self._sizes = plan, buckets.Sizes(extents, tensors)
         self.results = [tensors.get(number, tensor) for number, tensor in plan.outputs.items()]
+        growth = prod(_rounded(first, bits).shape[2:]) / prod(first.shape[2:]) - 1
         self._earning = min(creation / (work * growth + 10 * maps.filters), _MOST_CALLS)
 
     def run(self, addresses: Sequence[int], weights: Weights, read: Reader) -> None:

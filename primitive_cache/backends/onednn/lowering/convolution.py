@@ -170,7 +170,7 @@ def _forward(
         Alg.convolution_direct,
         *(layout(d.src), weight, p.layout(d.epilogue.bias), layout(d.dst)),
         *geometry(d.window),
-        post_ops=post_ops(p, d.epilogue, d.epilogue.residual),
+        post_ops=post_ops(p, d.epilogue),
     )
     return quirks.for_convolution(desc, d.src, d.weight, d.window, is_blocked, may_leak)
 

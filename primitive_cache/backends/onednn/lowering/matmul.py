@@ -55,8 +55,7 @@ def inner_product(
     p: Program, src: Tensor, weights: MemoryDesc | None, dst: Tensor, epilogue: Epilogue
 ) -> PrimitiveDesc:
     args = Prop.forward_inference, p.layout(src), weights, p.layout(epilogue.bias), p.layout(dst)
-    fused = post_ops(p, epilogue, epilogue.residual)
-    return PrimitiveDesc(p.lib, "inner_product_forward", *args, post_ops=fused)
+    return PrimitiveDesc(p.lib, "inner_product_forward", *args, post_ops=post_ops(p, epilogue))
 
 
 def _product(
@@ -64,7 +63,7 @@ def _product(
 ) -> PrimitiveDesc:
     """Return a matmul, which takes its bias as a row."""
     args = p.layout(src), weights, p.layout(epilogue.bias), p.layout(dst)
-    return PrimitiveDesc(p.lib, "matmul", *args, post_ops=post_ops(p, epilogue, epilogue.residual))
+    return PrimitiveDesc(p.lib, "matmul", *args, post_ops=post_ops(p, epilogue))
 
 
 def add_product(

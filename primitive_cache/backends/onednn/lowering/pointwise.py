@@ -49,10 +49,10 @@ def eltwise(function: Activation) -> tuple[Alg, float, float]:
     return algorithm, alpha, beta
 
 
-def post_ops(p: Program, epilogue: Epilogue, residual: Tensor | None) -> list[PostOp]:
+def post_ops(p: Program, epilogue: Epilogue) -> list[PostOp]:
     ops: list[PostOp] = []
-    if residual is not None:
-        ops.append((Alg.binary_add, MemoryDesc.strided(p.lib, residual)))
+    if epilogue.residual is not None:
+        ops.append((Alg.binary_add, MemoryDesc.strided(p.lib, epilogue.residual)))
     if epilogue.activation is not None:
         ops.append(eltwise(epilogue.activation))
     return ops
