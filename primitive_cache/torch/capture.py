@@ -42,6 +42,17 @@ def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return _MISS
 
 
+def _with_roomy_stack(function: Callable[..., Any], *args: Any) -> Any:
+    """CPython maps its frames in chunks of 16 KiB, and unmaps each as soon as it is empty.
+
+    That would take a tenth of Dynamo's time. This frame is so large that it brings 1 MiB to spare.
+    """
+    return function(*args)
+
+
+_with_roomy_stack.__code__ = _with_roomy_stack.__code__.replace(co_stacksize=1 << 17)
+
+
 class CapturedForward:
     """Stands in for a module's `forward`, as an attribute of the instance."""
 
@@ -108,8 +119,10 @@ class CapturedForward:
         if not (reason := self._obstacle()):
             try:
                 with _capturing:
-                    if not self._failure and (result := self._capture(args, kwargs)) is not _MISS:
-                        return result
+                    if not self._failure:
+                        result = _with_roomy_stack(self._capture, args, kwargs)
+                        if result is not _MISS:
+                            return result
             except torch._dynamo.exc.BackendCompilerFailed as error:
                 raise error.inner_exception from None
             except Exception as error:

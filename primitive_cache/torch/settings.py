@@ -19,6 +19,7 @@ _LOUD = "torch._subclasses.fake_tensor", "torch._dynamo.convert_frame", "torch._
 def for_capture(most_graphs: int) -> Iterator[None]:
     import torch._dynamo
     import torch.fx.experimental._config as shapes
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     with ExitStack() as stack:
         # Sizes that happen to be equal, as in a square image, need not stay so.
@@ -35,6 +36,9 @@ def for_capture(most_graphs: int) -> Iterator[None]:
             )
         )
         stack.enter_context(_on_this_thread(torch._C, "_select_conv_backend", _without_guards))
+        stack.enter_context(
+            _on_this_thread(ShapeEnv, "_produce_dyn_sizes_from_int_tuple", _with_growing_length)
+        )
         # This would make `is_compiling()` true in every thread. Traced code sees it true anyway.
         stack.enter_context(
             _on_this_thread(torch.compiler, "_compile_session_context", nullcontext)
@@ -87,6 +91,33 @@ def _without_guards(select: Callable[..., Any], x: Any, *args: Any, **kwargs: An
     sizes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
     with sizes.suppress_guards() if sizes and x.device.type == "cpu" else ExitStack():
         return select(x, *args, **kwargs)
+
+
+def _with_growing_length(
+    produce: Callable[..., Any], env: Any, shape: Any, source: Any, context: Any, **options: Any
+) -> Any:
+    """Dynamo takes each size of 1 for a constant, so a cache of one token would cost a capture.
+
+    A cache is (batch, heads, length, width), and lies within another object. Code that treats a
+    length of 1 apart still gets its guard.
+    """
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+    from torch.utils._sympy.numbers import int_oo
+
+    sizes = produce(env, shape, source, context, **options)
+    is_held = hasattr(getattr(source, "base", None), "base")
+    if is_held and len(shape) == 4 and sizes[2] == 1 < min(shape[1], shape[3]):
+        length = TensorPropertySource(source, TensorProperty.SIZE, 2)
+        sizes[2] = env.create_symbol(
+            1,
+            length,
+            context.dynamic_sizes[2],
+            do_not_specialize_zero_one=True,
+            symbolic_context=context,
+        )
+        if sizes[2].is_Symbol:
+            env.constrain_symbol_range(sizes[2], 1, int_oo)
+    return sizes
 
 
 def _not_at_all(*args: Any, **kwargs: Any) -> None:

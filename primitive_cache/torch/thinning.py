@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from typing import Any
@@ -24,6 +25,7 @@ def thin_guards() -> None:
     output = InstructionTranslator.current_tx().output
     guards, classes = output.guards, set()
 
+    @functools.cache
     def value(name: str) -> Any:
         return eval(name, {"L": output.local_scope})
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import resource
 import threading
 import types
 import warnings
@@ -129,6 +130,57 @@ def test_a_square_first_image_and_keywords_need_no_second_capture():
     assert "captured 1 graphs" in summary(fast)
     compare(fast, model, torch.randn(1, 3, 5, 5), ours="[conv+relu conv]")
     compare(fast, model, torch.randn(0, 3, 5, 5), ours="")
+
+
+class Decoder(Net):
+    def forward(self, x, cache):
+        keys = torch.cat([self.body(self, cache["keys"]), self.first(x)], 2)
+        return self.last(nn.functional.scaled_dot_product_attention(x, keys, keys)), keys
+
+
+def decode(body, lengths):
+    fast, x = optimize(model := Decoder(body).eval()), torch.randn(1, 3, 1, 4)
+    for length in lengths:
+        cache = {"keys": torch.randn(1, 3, length, 4)}
+        with torch.no_grad(), running() as names:
+            assert_same(fast(x, cache), model(x, cache))
+        assert any(name.startswith("[") and "linear" in name for name in names)
+    return summary(fast)
+
+
+def test_a_cache_of_one_token_shares_its_graph_with_longer_ones():
+    assert "captured 1 graphs" in decode(lambda m, past: past, (1, 2, 9, 1))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, past: past,
+        lambda m, past: past * past.squeeze().dim(),
+        lambda m, past: past + 1 if past.shape[2] == 1 else past,
+        lambda m, past: past * 2 if past.transpose(1, 2).is_contiguous() else past,
+        lambda m, past: m.last(past.transpose(1, 2)).transpose(1, 2),
+        lambda m, past: past[:, :, 1:],
+    ],
+)
+def test_a_cache_of_one_token_or_none_is_told_apart_where_it_matters(body):
+    decode(body, (1, 3, 0, 1))
+
+
+def test_a_capture_has_room_for_deep_calls_without_a_page_fault_for_each(monkeypatch):
+    def dive(depth):
+        return depth and dive(depth - 1)
+
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(1000):
+            dive(400)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    counts, lower = [], capture._lower
+    monkeypatch.setattr(capture, "_lower", lambda *given: counts.append(faults()) or lower(*given))
+    compare(*pair(), X, ours=2)
+    assert counts[0] < 500
 
 
 def saved(model):
