@@ -49,6 +49,15 @@ def single_tile(rows: int, weight: Tensor) -> int | None:
     return None
 
 
+def is_light_copy(src: Tensor, dst: Tensor) -> bool:
+    """Whether a copy is done sooner than a primitive for it would be created."""
+    axes = zip(dst.shape, dst.strides, src.strides, strict=True)
+    has_rows = any(size >= _LONG_ROW and a == b == 1 for size, a, b in axes)
+    return src.dtype == dst.dtype and dst.nbytes < (
+        _LARGE_COPY_OF_ROWS if has_rows else _LARGE_COPY
+    )
+
+
 def in_slots(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
     """Return the tensors as a descriptor has them, so that equal calls share one plan."""
     return tuple([t and Tensor(t.shape, t.strides, t.dtype, at) for at, t in enumerate(tensors)])
@@ -226,11 +235,7 @@ class Assembly:
         self.run([(self.part(d, partial(compile_exact, d, d.dst, self._supply)), {})], inputs, dst)
 
     def copy(self, src: Tensor, dst: Tensor) -> None:
-        axes = zip(dst.shape, dst.strides, src.strides, strict=True)
-        has_rows = any(size >= _LONG_ROW and a == b == 1 for size, a, b in axes)
-        least = _LARGE_COPY_OF_ROWS if has_rows else _LARGE_COPY
-        is_large = dst.nbytes >= least or src.dtype != dst.dtype
-        if not (self.is_exact or is_large) or not src.unbroadcast().is_regular:
+        if (not self.is_exact and is_light_copy(src, dst)) or not src.unbroadcast().is_regular:
             self.act(partial(_copy, src, dst), src, dst)
             self.loss += _STEP
             return

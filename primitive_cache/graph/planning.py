@@ -14,7 +14,7 @@ from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.dispatch.rules import OPERATORS, Output
 from primitive_cache.graph import bounds, buckets, groups, products, views
-from primitive_cache.graph.assembly import Piece, in_slots
+from primitive_cache.graph.assembly import Piece, in_slots, is_light_copy
 from primitive_cache.graph.attention import attention
 from primitive_cache.graph.buckets import Maps
 from primitive_cache.graph.layouts import BLOCKED, Layouts, Value, Values
@@ -26,7 +26,6 @@ from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last
 
 _LEAST_IN_PLACE = 1 << 20  # Bytes. A smaller tensor adds little to the block.
-_MOST_SPREAD = 2 << 20  # A larger copy takes longer than the creation that it saves.
 
 
 class Planner(Layouts):
@@ -213,10 +212,11 @@ class Planner(Layouts):
         """Repeat what a batch shares, such as its positions. Else each length takes a primitive."""
         tensor, whole = value.tensor, other.tensor
         is_shared = tensor.ndim == whole.ndim > 2 and tensor.shape == (1, *whole.shape[1:])
-        is_cheap = tensor.nbytes < whole.nbytes < _MOST_SPREAD and whole.is_dense()
-        if not (is_shared and is_cheap) or value.lanes or other.lanes or self.is_weight(tensor):
+        is_plain = whole.is_dense() and not (value.lanes or other.lanes or self.is_weight(tensor))
+        if not (is_shared and is_plain) or whole.shape[0] == 1:
             return value
-        return Value(self.dense(tensor.broadcast(whole.shape)))
+        spread = tensor.broadcast(whole.shape)
+        return Value(self.dense(spread)) if is_light_copy(spread, whole) else value
 
     def cast(self, values: Values, dtype: str) -> Value:
         tensor = self.plain(values[0])

@@ -48,7 +48,7 @@ class Partition:
         rewriting.join_equal_views(graph)
         self._harmless, self._written = reading.make_writes_explicit(graph)
         rewriting.simplify_attention(graph, self._written | set(map(storage, self._harmless)))
-        rewriting.drop_unread_ranges(graph)
+        rewriting.drop_unread(graph)
         self._out = Emitter(self._symbol)
         self._loader = Loader()
         self._given: dict[fx.Node, int] = {}

@@ -12,6 +12,9 @@ from primitive_cache.torch import masks, reading
 from primitive_cache.torch.reading import example, name_of, shape_of
 
 _ATTENTION = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+# None of these draws a random number, or fails on arguments that Dynamo has let pass.
+_VIEWS = {"unsqueeze", "squeeze", "view", "expand", "t", "transpose", "permute", "getitem"}
+_FACTORIES = {"arange", "zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones"}
 
 
 def drop_idle(graph: fx.Graph) -> None:
@@ -26,11 +29,15 @@ def drop_idle(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def drop_unread_ranges(graph: fx.Graph) -> None:
+def _is_view(node: fx.Node) -> bool:
+    own = reading.storage(node) if reading.spelling(node) in _VIEWS and node.args else None
+    return own is not None and own == reading.storage(node.args[0])
+
+
+def drop_unread(graph: fx.Graph) -> None:
     """transformers counts heads for each mask, though few read them."""
     for node in reversed(graph.nodes):
-        is_safe = name_of(node) == "arange" and len(node.args) == 1 and reading.is_pure(node)
-        if is_safe and not node.users:
+        if not node.users and (reading.spelling(node) in _FACTORIES or _is_view(node)):
             graph.erase_node(node)
 
 
@@ -38,9 +45,8 @@ def join_equal_views(graph: fx.Graph) -> None:
     """Each layer takes its own view of the rotary angles. With one for all, layers are equal."""
     known: dict[tuple[Any, ...], fx.Node] = {}
     for node in list(graph.nodes):
-        is_view = reading.spelling(node) == "unsqueeze" and not node.kwargs
-        if is_view and all(map(reading.is_pure, node.users)):
-            first = known.setdefault((node.args[0], repr(node.args[1:])), node)
+        if _is_view(node) and all(map(reading.is_pure, node.users)):
+            first = known.setdefault((node.target, repr((node.args, node.kwargs))), node)
             if first is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)

@@ -349,3 +349,16 @@ def test_a_view_keeps_the_memory_that_its_base_had_before_data_was_assigned(is_v
     with torch.no_grad():
         for _ in range(3):
             assert_same(fast(x), model(x))
+
+
+class Accumulating(Rebinding):
+    def forward(self, x):
+        self.mean.view(-1).add_(self.line(x)[0])
+        self.mean.data = self.mean * 2
+        return self.mean + x
+
+
+def test_a_write_through_a_view_counts_though_data_is_assigned_later():
+    fast, x = optimize(model := Accumulating(False).eval()), torch.randn(3, 4)
+    with torch.no_grad():
+        assert_same(fast(x), model(x))

@@ -379,17 +379,18 @@ class Counting(nn.Module):
         self.line = nn.Linear(8, 8)
 
     def forward(self, x):
-        torch.arange(x.shape[0])
+        torch.arange(x.shape[0])[None].t()
+        x.new_ones(3)
         return self.line(x) + torch.arange(8)
 
 
-def test_a_range_that_nothing_reads_is_not_computed():
+def test_a_new_tensor_that_nothing_reads_is_not_computed():
     fast, x = optimize(model := Counting().eval()), torch.randn(5, 8)
     compare(fast, model, x, ours=1)
     with torch.no_grad(), torch.profiler.profile() as profile:
         fast(x)
     outermost = [event.name for event in profile.events() if event.cpu_parent is None]
-    assert outermost.count("aten::arange") == 1
+    assert outermost.count("aten::arange") == 1 and "aten::new_ones" not in outermost
 
 
 class Attending(nn.Module):

@@ -105,17 +105,21 @@ def test_layers_that_shrink_their_input_are_each_planned(copied):
 
 
 class Rotary(nn.Module):
-    def __init__(self):
+    def __init__(self, view):
         super().__init__()
+        self.view = view
         self.lines = nn.ModuleList(nn.Linear(8, 8) for _ in range(5))
 
     def forward(self, x, angles):
         for line in self.lines:
-            x = line(x) * angles.unsqueeze(1)
+            x = line(x) * self.view(angles)
         return x
 
 
-def test_layers_that_each_take_a_view_of_one_input_are_equal(copied):
+@pytest.mark.parametrize(
+    "view", [lambda x: x.unsqueeze(1), lambda x: x[:, None], lambda x: x.view(2, 1, 5, 8)]
+)
+def test_layers_that_each_take_a_view_of_one_input_are_equal(copied, view):
     x, angles = torch.randn(2, 3, 5, 8), torch.randn(2, 5, 8)
-    compare(optimize(model := Rotary().eval()), model, x, angles, ours=5)
+    compare(optimize(model := Rotary(view).eval()), model, x, angles, ours=5)
     assert copied

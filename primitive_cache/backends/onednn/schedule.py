@@ -35,6 +35,7 @@ _STEP_BYTES, _BOUND_STEP_BYTES = 500, 2500
 _UNBOUND_CALLS, _MOST_CALLS = 3, 32
 _LONG_STEP = 50  # Microseconds. Steps that take longer gain less, and wait longer for that memory.
 _FEW_ROWS = 400  # Up to here, a loop is faster than NumPy, whose code a product has just evicted.
+_UNREAD = np.empty(0)  # Stands in for a result that no check reads.
 FLAT = "a normalized row is nearly constant"
 
 #: A slot of the schedule, and an offset in bytes.
@@ -71,8 +72,8 @@ class Frame:
                 continue
             plan, places = step
             *inputs, output = [addresses[at[0]] + at[1] if at else 0 for at in places]
-            out: Any = plan.check  # Anything will do for the one check that reads no result.
-            if out and type(out) is not FlatRows:
+            out = _UNREAD
+            if plan.check and type(plan.check) is not FlatRows:
                 out = array_at([output], plan.dst._replace(slot=0))
             if (doubts := plan.run(inputs, output, out)) is not None:
                 _mend(plan, out, doubts)
