@@ -1,12 +1,14 @@
 """Plans as entries of the cache: buckets, memory, threads, recordings and frozen weights."""
 
 import copy
+import ctypes
 import gc
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from torch.nn import functional
 
 import primitive_cache as pc
 from primitive_cache.backends.onednn.backend import OneDnn
+from primitive_cache.backends.onednn.block import Block
 from primitive_cache.backends.onednn.schedule import Run
 from primitive_cache.caching.context import current
 from primitive_cache.graph import nodes
@@ -224,6 +227,21 @@ def test_the_block_is_counted_and_a_huge_request_does_not_keep_it():
     with ThreadPoolExecutor(1) as pool:
         small, later = pool.submit(scratch).result()
     assert small >= 1000 * 256 * 4 and later <= small
+
+
+def test_a_large_block_keeps_only_the_pages_that_two_recent_requests_needed():
+    def request(block, mebibytes):
+        start = block.reserve(mebibytes << 20)
+        ctypes.memset(start, 1, mebibytes << 20)
+        block.end_request()
+        return start
+
+    before, block = pc.memory().scratch.current, Block()
+    starts = [request(block, mebibytes) for mebibytes in (40, 40, 50, 36)]
+    assert pc.memory().scratch.current - before == 40 << 20 and len(set(starts[1:])) == 1
+    assert np.count_nonzero(np.frombuffer(block._memory, np.uint8)) == 40 << 20  # Freed ones are 0.
+    request(block, 48)
+    assert pc.memory().scratch.current - before == 48 << 20
 
 
 def test_one_packed_copy_belongs_to_the_model_and_goes_with_it():

@@ -20,6 +20,7 @@ from primitive_cache.ir.tensors import Tensor
 
 _ALWAYS_KEPT = 32 << 20
 _REQUESTS_REMEMBERED = 32
+_LEAST_SHARE = 1 / 8  # Of a mapping that is kept, since untouched pages count towards some limits.
 
 # One buffer over all addresses makes an array five times as fast as one made for each.
 _FIRST = mmap.PAGESIZE
@@ -62,18 +63,31 @@ class Block(threading.local):
             if self._memory is None or nbytes + pages.HUGE_PAGE > len(self._memory):
                 self._drop()
                 self._memory, self._address = pages.mapped(2 * nbytes)
-            self._charge = None
-            self._charge = accounting.Charge(accounting.SCRATCH, nbytes)
-            self._used = nbytes
+            self._count(nbytes)
         return self._address
 
+    def _count(self, nbytes: int) -> None:
+        self._charge = None
+        self._charge = accounting.Charge(accounting.SCRATCH, nbytes)
+        self._used = nbytes
+
     def end_request(self) -> None:
-        """Give a large block back, unless two recent requests needed most of it."""
+        """Of a large block, keep only what two recent requests needed."""
         self._needs.append(self._need)
         self._need = 0
-        is_large = self._used > _ALWAYS_KEPT and not self.is_in_use
-        if is_large and sorted(self._needs)[-2] < self._used * 2 // 3:
+        if self._used > _ALWAYS_KEPT and not self.is_in_use:
+            try:
+                self.is_in_use = True  # A signal handler may run a model meanwhile.
+                self._shrink(sorted(self._needs)[-2])
+            finally:
+                self.is_in_use = False
+
+    def _shrink(self, nbytes: int) -> None:
+        if self._memory is None or nbytes < len(self._memory) * _LEAST_SHARE:
             self._drop()
+        elif nbytes < self._used:
+            self._count(nbytes)
+            pages.release_from(self._memory, self._address + nbytes)
 
 
 block = Block()

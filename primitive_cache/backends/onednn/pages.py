@@ -23,8 +23,18 @@ def mapped(nbytes: int) -> tuple[mmap.mmap, int]:
         raise MemoryError(f"cannot map {nbytes:,} bytes: {error}") from None
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    start = _start_of(memory)
     return memory, start + -start % HUGE_PAGE
+
+
+def _start_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def release_from(memory: mmap.mmap, address: int) -> None:
+    """Give back the huge pages that begin at `address` or later. They stay mapped."""
+    if (start := address + -address % HUGE_PAGE - _start_of(memory)) < len(memory):
+        memory.madvise(mmap.MADV_DONTNEED, start)
 
 
 # The chunk that is being filled, and its first free byte. A thread takes it out meanwhile.
@@ -42,7 +52,7 @@ def side_by_side(nbytes: int) -> NDArray[np.uint8]:
         memory = reference()
     if memory is None or start + size > len(memory):
         memory, first = mapped(max(size, _CHUNK))
-        start = first - ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        start = first - _start_of(memory)
     _open.append((weakref.ref(memory), start + size))
     array = np.frombuffer(memory, np.uint8, nbytes, start)
     weakref.finalize(array, memory.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
