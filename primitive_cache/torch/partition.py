@@ -14,7 +14,7 @@ from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.errors import RefusalError
 from primitive_cache.graph import fusion
 from primitive_cache.graph.nodes import DIRECT, PRODUCTS, VIEWS, Node, as_text
-from primitive_cache.torch import expansion, freezing, reading, rewriting
+from primitive_cache.torch import expansion, freezing, narrowing, reading, rewriting
 from primitive_cache.torch.emitting import Emitter
 from primitive_cache.torch.reading import dtype_of, example, name_of, shape_of, storage, symbols_of
 from primitive_cache.torch.report import Report
@@ -45,6 +45,7 @@ class Partition:
             raise RefusalError("it changes a tensor's shape or .data in place, or uses out=")
         expansion.expand(graph)
         rewriting.drop_idle(graph)
+        narrowing.select_early(graph)
         rewriting.join_equal_views(graph)
         self._harmless, self._written = reading.make_writes_explicit(graph)
         rewriting.simplify_attention(graph, self._written | set(map(storage, self._harmless)))
