@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 #: Dynamo's guards and settings differ from release to release. Older ones get the layers alone.
 IS_AVAILABLE = torch.__version__ >= "2.13"
-_MOST_CAPTURES, _LONG_CAPTURE = 8, 2.0
+_MOST_CAPTURES, _LONG_CAPTURE = 8, 0.5
 # A `forward` that changes what it reads would be captured at every call. So after a few captures
 # whose graphs never ran again, this many calls go without.
 _MOST_UNUSED, _PAUSE = 4, 256
