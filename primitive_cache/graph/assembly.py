@@ -53,9 +53,8 @@ def is_light_copy(src: Tensor, dst: Tensor) -> bool:
     """Whether a copy is done sooner than a primitive for it would be created."""
     axes = zip(dst.shape, dst.strides, src.strides, strict=True)
     has_rows = any(size >= _LONG_ROW and a == b == 1 for size, a, b in axes)
-    return src.dtype == dst.dtype and dst.nbytes < (
-        _LARGE_COPY_OF_ROWS if has_rows else _LARGE_COPY
-    )
+    large = _LARGE_COPY_OF_ROWS if has_rows else _LARGE_COPY
+    return dst.nbytes < large and src.dtype == dst.dtype
 
 
 def in_slots(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:

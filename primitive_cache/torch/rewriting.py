@@ -30,8 +30,9 @@ def drop_idle(graph: fx.Graph) -> None:
 
 
 def _is_view(node: fx.Node) -> bool:
-    own = reading.storage(node) if reading.spelling(node) in _VIEWS and node.args else None
-    return own is not None and own == reading.storage(node.args[0])
+    """One whose index is a tensor does not count, since that may change or be out of range."""
+    owners = [own for own in map(reading.storage, node.all_input_nodes) if own is not None]
+    return reading.spelling(node) in _VIEWS and owners == [reading.storage(node)]
 
 
 def drop_unread(graph: fx.Graph) -> None:
