@@ -107,13 +107,18 @@ def changes_shapes(node: fx.Node) -> bool:
     return name in _RESHAPERS or "out" in node.kwargs
 
 
+def is_transformed(value: Any) -> bool:
+    """Whether this is a tensor within `vmap` or its like, which hides its memory."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
 def storage(node: Any) -> int | None:
     if isinstance(node, fx.Node) and "storage" in node.meta:
         return int(node.meta["storage"])
     value = example(node)
     value = value[0] if isinstance(value, tuple | list) and value else value
     is_strided = isinstance(value, Tensor) and value.layout is torch.strided
-    return int(value.untyped_storage()._cdata) if is_strided else None
+    return int(value.untyped_storage()._cdata) if is_strided and not is_transformed(value) else None
 
 
 def size_of(size: Any) -> Any:
@@ -122,6 +127,12 @@ def size_of(size: Any) -> Any:
     if isinstance(size, SymInt):
         return int(expr) if (expr := size.node.expr).is_number else expr
     return size
+
+
+def hint_of(number: Any) -> Any:
+    """Return what a size was in the captured call, or None if it depends on the data."""
+    is_symbolic = isinstance(number, SymInt | torch.SymFloat | torch.SymBool)
+    return number.node.hint if is_symbolic else number
 
 
 def shape_of(node: Any) -> tuple[Any, ...]:
@@ -153,10 +164,7 @@ def dtype_of(node: Any) -> str | None:
 def dense_order(node: fx.Node) -> tuple[int, ...] | None:
     """Return a result's axes from outermost to innermost, or None if it has gaps or is empty."""
     value = example(node)
-    shape, strides = (
-        [n.node.hint if isinstance(n, SymInt) else n for n in numbers]
-        for numbers in (value.shape, value.stride())
-    )
+    shape, strides = (list(map(hint_of, numbers)) for numbers in (value.shape, value.stride()))
     if None in shape or None in strides or 0 in shape:
         return None
     order, step = sorted(range(len(shape)), key=lambda a: (-strides[a], shape[a] == 1)), 1

@@ -12,6 +12,8 @@ from unittest import mock
 
 import torch
 
+from primitive_cache.torch import probing
+
 _LOUD = "torch._subclasses.fake_tensor", "torch._dynamo.convert_frame", "torch._guards"
 
 
@@ -38,6 +40,9 @@ def for_capture(most_graphs: int) -> Iterator[None]:
         stack.enter_context(_on_this_thread(torch._C, "_select_conv_backend", _without_guards))
         stack.enter_context(
             _on_this_thread(ShapeEnv, "_produce_dyn_sizes_from_int_tuple", _with_growing_length)
+        )
+        stack.enter_context(
+            _on_this_thread(torch._dynamo.utils, "_get_fake_value_impl", _with_true_strides)
         )
         # This would make `is_compiling()` true in every thread. Traced code sees it true anyway.
         stack.enter_context(
@@ -118,6 +123,11 @@ def _with_growing_length(
         if sizes[2].is_Symbol:
             env.constrain_symbol_range(sizes[2], 1, int_oo)
     return sizes
+
+
+def _with_true_strides(compute: Callable[..., Any], node: Any, *args: Any) -> Any:
+    probing.correct(node, value := compute(node, *args))
+    return value
 
 
 def _not_at_all(*args: Any, **kwargs: Any) -> None:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import primitive_cache as pc
-from primitive_cache.backends.onednn.block import block
+from primitive_cache.backends.onednn.block import shared_block
 from primitive_cache.caching import events
 from primitive_cache.graph import nodes
 
@@ -66,6 +66,9 @@ def steps(model, *inputs):
     with running() as names, torch.no_grad():
         model(*(x.clone() for x in inputs))
     return " ".join(names)
+
+
+block = shared_block()  # It outlives each test's plans, and so does its poison.
 
 
 def poison():

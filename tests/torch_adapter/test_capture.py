@@ -216,6 +216,12 @@ def test_a_forward_may_catch_a_layers_error():
     compare(*pair(guarded), torch.ones(3), ours="")
 
 
+def test_a_forward_that_uses_vmap_runs_in_pytorch():
+    fast, model = pair(lambda m, x: torch.vmap(torch.sin)(m.first(x).T))
+    with pytest.warns(RuntimeWarning, match="uses vmap or another transform"):
+        compare(fast, model, X, ours=0)
+
+
 def test_a_bug_of_ours_surfaces(monkeypatch):
     monkeypatch.setattr(partition.Partition, "rewritten", lambda self: 1 / 0)
     with pytest.raises(ZeroDivisionError):

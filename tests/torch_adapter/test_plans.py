@@ -128,7 +128,7 @@ class Branches(nn.Module):
         a, b, c, d, e = self.layers
         first = a(x).tanh()
         second = (b(first) + first).tanh()
-        third = (c(second[1:]) + x[1:]).tanh()
+        third = (c(second[1:]) + x[1:]).tanh() * second[:1]
         return first, e(d(third).tanh())
 
 
@@ -242,6 +242,21 @@ def test_a_large_block_keeps_only_the_pages_that_two_recent_requests_needed():
     assert np.count_nonzero(np.frombuffer(block._memory, np.uint8)) == 40 << 20  # Freed ones are 0.
     request(block, 48)
     assert pc.memory().scratch.current - before == 48 << 20
+
+
+def test_the_block_goes_with_the_last_entry():
+    python("""
+        import torch, primitive_cache as pc
+        from torch import nn
+        from primitive_cache.torch import optimize
+
+        fast = optimize(nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 8)).eval())
+        with pc.use(cache := pc.PrimitiveCache()), torch.no_grad():
+            fast(torch.ones(4000, 8))
+        assert pc.memory().scratch.current >= 4000 * 256 * 4
+        cache.clear()
+        assert pc.memory().scratch.current == 0
+    """)
 
 
 def test_one_packed_copy_belongs_to_the_model_and_goes_with_it():

@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -90,4 +91,14 @@ class Block(threading.local):
             pages.release_from(self._memory, self._address + nbytes)
 
 
-block = Block()
+_shared: weakref.WeakValueDictionary[None, Block] = weakref.WeakValueDictionary()
+
+
+def shared_block() -> Block:
+    """Each schedule holds this. So all threads' memory goes with the last one."""
+    return _shared.get(None) or _shared.setdefault(None, Block())
+
+
+def end_request() -> None:
+    if block := _shared.get(None):
+        block.end_request()

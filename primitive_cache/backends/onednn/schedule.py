@@ -17,7 +17,7 @@ from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import Setting
 from primitive_cache.backends.onednn.binding.library import check
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
-from primitive_cache.backends.onednn.block import array_at, block
+from primitive_cache.backends.onednn.block import array_at, shared_block
 from primitive_cache.backends.onednn.checks import FlatRows, is_flat
 from primitive_cache.backends.onednn.plan import (
     ARGUMENT,
@@ -223,6 +223,7 @@ class Schedule:
         """
         self.steps = steps
         self.slots = slots
+        self._block = shared_block()
         self._given = given
         self._weights = weights
         self._offsets = offsets | {slots: block_bytes}
@@ -252,7 +253,7 @@ class Schedule:
             kind = _BoundFrame if self._unbound_calls < 0 else Frame
             with forking.native_code():  # A first run may set up oneDNN's statics.
                 return self.run(given, weights, sizes, kind(self))
-        if block.is_in_use:
+        if (block := self._block).is_in_use:
             raise RefusalError("a signal handler or finalizer interrupted a plan")
         try:
             block.is_in_use = True
