@@ -7,7 +7,8 @@ so whom a write reaches. To learn them, the kernel runs once on zeros.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,26 @@ from torch import Tensor, fx
 
 from primitive_cache.torch.reading import dtype_of, example, hint_of, spelling, storage
 
-# These would draw random numbers. Or they are products, which take long and are foretold well.
-_SKIPPED = re.compile(
-    "rand|dropout|rrelu|gumbel|fractional|normal$|bernoulli|poisson|nomial|standard_gamma|dirichlet"
-    "|lowrank|linear$|^conv|attention|layer_fwd|matmul|^b?mm$|lstm|gru|rnn"
+# They take long, and are foretold well.
+_PRODUCTS = re.compile("linear$|^conv|attention|layer_fwd|matmul|^b?mm$|lstm|gru|rnn")
+_RANDOM = re.compile(
+    "rand|dropout|gumbel|fractional|normal(_|$)|bernoulli|poisson$|nomial|standard_gamma|dirichlet"
+    "|lowrank|uniform|exponential|cauchy|geometric|rrelu"
 )
+
+
+def _kernel(node: fx.Node) -> Callable[..., Any] | None:
+    """Return a function of PyTorch's own for a node. It leaves the random numbers as they are."""
+    function: Any = node.target
+    home = str(getattr(function, "__module__", ""))
+    if not (name := spelling(node)) and home.startswith(("torch._C._", "torch._ops.aten")):
+        name = function.__name__.partition(".")[0]
+    if not name or _PRODUCTS.search(name):
+        return None
+    if name == "rrelu":
+        return lambda input, *rest, **options: torch.rrelu(input)
+    function = getattr(Tensor, name) if node.op == "call_method" else function
+    return partial(function, generator=torch.Generator()) if _RANDOM.search(name) else function
 
 
 def _is_in_order(x: Tensor) -> bool:
@@ -48,15 +64,12 @@ def misjudged(node: fx.Node, value: Any) -> Iterator[tuple[Tensor, list[int]]]:
     inputs = [n for n in node.all_input_nodes if isinstance(example(n), Tensor)]
     if not all(map(dtype_of, inputs)) or all(_is_in_order(example(n)) for n in inputs):
         return
-    if not (name := spelling(node)) or _SKIPPED.search(name):
+    if storage(value) in (None, *map(storage, inputs)) or not (function := _kernel(node)):
         return
-    if storage(value) in (None, *map(storage, inputs)):
-        return
-    function: Any = getattr(Tensor, name) if node.op == "call_method" else node.target
     try:
         args, kwargs = fx.map_arg((node.args, node.kwargs), _stand_in)
         result = function(*args, **kwargs)
-    except Exception:  # It takes no zeros, or a size depends on the data.
+    except Exception:  # It takes no zeros or no generator, or a size depends on the data.
         return
     if isinstance(value, Tensor):
         value, result = [value], [result]

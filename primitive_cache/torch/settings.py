@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from primitive_cache.torch import probing
+from primitive_cache.torch import probing, reading
 
 _LOUD = "torch._subclasses.fake_tensor", "torch._dynamo.convert_frame", "torch._guards"
 
@@ -126,8 +126,22 @@ def _with_growing_length(
 
 
 def _with_true_strides(compute: Callable[..., Any], node: Any, *args: Any) -> Any:
-    probing.correct(node, value := compute(node, *args))
+    target = node.target
+    if reading.spelling(node) == "max_pool1d":
+        node.target = _pooled
+    try:
+        value = compute(node, *args)
+    finally:
+        node.target = target
+    probing.correct(node, value)
     return value
+
+
+def _pooled(*args: Any, **kwargs: Any) -> Any:
+    """`max_pool1d` would pin its input's sizes, and so cost a capture for each."""
+    *given, has_indices = args if len(args) > 6 else (*args, kwargs.pop("return_indices", False))
+    both = torch.nn.functional.max_pool1d_with_indices(*given, **kwargs)
+    return both if has_indices else both[0]
 
 
 def _not_at_all(*args: Any, **kwargs: Any) -> None:

@@ -31,6 +31,10 @@ def write_turned(y):
 STEPS = {
     "batch_norm": lambda m, y: m.norm(y.flatten(2)),
     "max_pool1d": lambda m, y: functional.max_pool1d(y.flatten(2), 2),
+    "rrelu": lambda m, y: functional.rrelu(y),
+    "special": lambda m, y: torch.special.xlog1py(y.contiguous(), y.abs()),
+    "aten": lambda m, y: torch.ops.aten.max_pool1d(y.flatten(2), [2]),
+    "aten overload": lambda m, y: torch.ops.aten.roll.default(y, [1], [2]),
     "roll": lambda m, y: y.roll(1, 2).contiguous(),
     "channel_shuffle": lambda m, y: functional.channel_shuffle(y, 2) * 2,
 }
@@ -56,6 +60,14 @@ def test_sizes_that_a_probed_step_takes_still_vary():
     assert "captured 1 graphs" in summary(fast)
 
 
+@pytest.mark.parametrize("pool", [nn.MaxPool1d(2), nn.MaxPool1d(3, 2, 1, ceil_mode=True)])
+def test_a_1d_max_pooling_is_captured_once(pool):
+    fast = optimize(model := nn.Sequential(nn.Conv1d(4, 4, 3), pool).eval())
+    for length in (20, 31, 44):
+        compare(fast, model, torch.randn(2, 4, length), ours="[conv max_pool]")
+    assert "captured 1 graphs" in summary(fast)
+
+
 def test_the_backend_leaves_such_a_graph_to_pytorch():
     model = trained(Net(STEPS["roll"], write_flattened))
     with pytest.warns(RuntimeWarning, match="misjudges a result's strides"):
@@ -63,7 +75,16 @@ def test_the_backend_leaves_such_a_graph_to_pytorch():
         compare(compiled, model, torch.randn(2, 3, 5, 4), ours=0)
 
 
-@pytest.mark.parametrize("draw", [torch.rand_like, lambda y: y.sigmoid().bernoulli()])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        torch.rand_like,
+        lambda y: y.sigmoid().bernoulli(),
+        lambda y: write_flattened(torch.poisson(y.abs())),
+        lambda y: write_flattened(functional.rrelu(y, training=True)),
+        lambda y: torch.ops.aten.uniform(y),
+    ],
+)
 def test_a_capture_draws_no_random_numbers(draw):
     fast, x = optimize(model := Net(lambda m, y: y, draw).eval()), torch.randn(2, 3, 5, 4)
     results = []
