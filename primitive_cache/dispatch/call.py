@@ -1,4 +1,4 @@
-"""The hit path: NumPy arrays, a plan in the cache, and nobody watching. All else is a slow path.
+"""The hit path: NumPy arrays, a plan in the cache, and nobody watching.
 
 Every line here is paid for at each call. So keys are plain tuples, laid out as `ir.key.Key`.
 """
@@ -13,7 +13,7 @@ from numpy import may_share_memory, ndarray
 from primitive_cache.backends.onednn.binding.library import load
 from primitive_cache.caching.context import current
 from primitive_cache.caching.events import listeners
-from primitive_cache.dispatch import resizing, slow_path
+from primitive_cache.dispatch import gpu_call, resizing, slow_path
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.rules import OPERATORS
 from primitive_cache.dispatch.weights import Weights
@@ -42,6 +42,8 @@ def run(name: str, options: tuple[Any, ...], operands: Sequence[Array], out: Arr
                 else:
                     if plan := plan or resizing.create(store, key):
                         return plan(operands, out)
+    elif not listeners and (plan := gpu_call.find(name, options, operands, out)):
+        return plan(operands, out)
     return slow_path.run(name, options, operands, out)
 
 
@@ -72,7 +74,11 @@ def run_layer(w: Weights, input: Array, residual: Array = None, out: Array = Non
                 else (w.packed.get(packing.name) or w.for_call(packing)).array
             )
             return plan((input, weight, w.bias, residual), out)
-    return slow_path.run(w.operator, w.options, (input, w.weight, w.bias, residual), out, w)
+    operands = input, w.weight, w.bias, residual
+    if not listeners and (plan := gpu_call.find(w.operator, w.options, operands, out)):
+        weight = w.weight if plan.packing is None else w.for_call(plan.packing).array
+        return plan((input, weight, w.bias, residual), out)
+    return slow_path.run(w.operator, w.options, operands, out, w)
 
 
 def _is_direct(out: Array, name: str, operands: Sequence[Array]) -> bool:

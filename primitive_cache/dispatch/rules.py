@@ -36,6 +36,15 @@ class Operator(NamedTuple):
     def is_optional(self, slot: int) -> bool:
         return slot < len(self.operands) and self.operands[slot].endswith("?")
 
+    def may_write(
+        self, out: Any, arrays: Iterable[Any], overlap: Callable[[Any, Any], bool]
+    ) -> bool:
+        """Whether a kernel that reads `arrays` may write straight to `out`."""
+        return not any(
+            array is not None and not (self.in_place and array is out) and overlap(array, out)
+            for array in arrays
+        )
+
     def options(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         """Return the options as a key holds them, with any that a recording left out."""
         return given if self.options_type is None else self.options_type(*given)

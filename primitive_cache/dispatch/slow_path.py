@@ -1,4 +1,4 @@
-"""A call of any kind: a miss, on a GPU, on odd arrays, or while it is observed."""
+"""A call of any kind: a miss, on odd arrays, or while it is observed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from primitive_cache.backends import lookup
-from primitive_cache.backends.protocol import Backend, Plan
+from primitive_cache.backends.protocol import Plan
 from primitive_cache.caching.context import current
 from primitive_cache.caching.events import listeners
 from primitive_cache.dispatch import arrays, plans, resizing
@@ -45,7 +45,10 @@ def run(
             name, operator.options(plain(options)), backend.place(), forms, Operand.of(target)
         )
         direct = target
-        if target is not None and not _is_direct(backend, target, inputs, operator.in_place):
+        if target is not None and not (
+            backend.is_addressable(target)
+            and operator.may_write(target, inputs, backend.may_overlap)
+        ):
             plans.describe(key)  # Its shape and dtype must still be right.
             key, direct = key._replace(out=None), None
         plan = _find_or_create(key)
@@ -113,10 +116,3 @@ def _writable(out: object, other_name: str, device: str) -> Array:
     if (here := arrays.device_of(target)) != device:
         raise _mixed("out", here, other_name, device)
     return target
-
-
-def _is_direct(backend: Backend, out: Array, inputs: list[Array], in_place: bool) -> bool:
-    return backend.is_addressable(out) and not any(
-        array is not None and not (in_place and array is out) and backend.may_overlap(array, out)
-        for array in inputs
-    )

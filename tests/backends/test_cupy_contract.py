@@ -42,6 +42,7 @@ CALLS = [
     "cuda.Module.load",
     "cuda.Module.get_function",
     "cuda.compiler.compile_using_nvrtc",
+    "cuda.runtime.getDevice",
     "cuda.runtime.getDeviceCount",
     "cuda.runtime.getDeviceProperties",
     "cuda.device.get_cublas_handle",
@@ -76,6 +77,7 @@ def test_attributes():
         hasattr(cupy.ndarray, name) for name in (*names, "strides", "flags", "itemsize", "nbytes")
     )
     assert hasattr(cupy.cuda.Memory, "ptr") and hasattr(cupy.cuda.MemoryPointer, "ptr")
+    assert hasattr(cupy.cuda.MemoryPointer, "device_id")
     assert hasattr(cupy.cuda.Device, "id") and hasattr(cupy.cuda.Device, "mem_info")
 
 

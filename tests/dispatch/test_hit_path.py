@@ -57,3 +57,19 @@ def test_layers(again):
 def test_an_out_that_overlaps_an_input_does_not(again):
     x = CPU.put(Draw(0).array(8, 8))
     assert not again(pc.matmul, x, x, out=x) and not again(pc.relu, x[1:], out=x[:-1])
+
+
+@pytest.mark.parametrize("name", ["emulated_cupy", "real_cupy"], ids=["emulated", "gpu"])
+def test_cupy_arrays_on_the_current_device(request, again, name):
+    gpu = Backend(request.getfixturevalue(name), "float32")
+    x, w = gpu.put(Draw(0).array(2, 8, 8)), gpu.put(Draw(1).array(8, 8, 3))
+    conv = pc.Conv1d(w, padding=1)
+    assert again(pc.add, x, x[0]) and again(pc.relu, x[::-1]) and again(pc.relu, x, out=x)
+    assert again(conv, x) and again(conv, x, x, out=x.copy())
+    assert not again(conv, x, out=x) and not again(pc.relu, x[:, 1:], out=x[:, :-1])
+
+
+def test_cupy_arrays_on_another_device_do_not(emulated_cupy, again):
+    x = Backend(emulated_cupy, "float32").put(Draw(0).array(8))
+    with emulated_cupy.cuda.Device(1):
+        assert not again(pc.relu, x)

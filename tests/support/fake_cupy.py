@@ -237,7 +237,7 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._host.ctypes.data)
+        return SimpleNamespace(ptr=self._host.ctypes.data, device_id=self._device)
 
     @property
     def T(self):
@@ -387,6 +387,10 @@ def get_current_stream():
     return _stream.get()
 
 
+def getDevice():
+    return _device.get()
+
+
 def getDeviceCount():
     return 2
 
@@ -413,6 +417,7 @@ cuda = SimpleNamespace(
     device=SimpleNamespace(get_cublas_handle=lambda: 1),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
+        getDevice=getDevice,
         getDeviceCount=getDeviceCount,
         getDeviceProperties=getDeviceProperties,
     ),
