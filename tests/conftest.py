@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 import shutil
@@ -10,6 +11,7 @@ from hypothesis import settings
 
 import primitive_cache as pc
 from primitive_cache.backends.cuda import backend as cuda
+from primitive_cache.backends.cuda import resources
 from primitive_cache.backends.lookup import BACKENDS
 from primitive_cache.backends.onednn import plan
 from support import fake_cupy
@@ -60,6 +62,7 @@ def emulated_cupy(monkeypatch, cache):
     with contextlib.suppress(ImportError):
         import torch  # noqa: F401  Its first import inspects every module, and trips over CuPy's.
     monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
+    monkeypatch.setattr(resources, "compiled", functools.lru_cache(resources.compiled.__wrapped__))
     fake_cupy.log.clear()
     yield fake_cupy
     cache.clear()

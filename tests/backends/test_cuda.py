@@ -52,6 +52,14 @@ def test_one_compile_serves_many_shapes(cupy):
     assert (events(cupy).count("compile"), pc.stats().misses) == (1, 19)
 
 
+def test_an_evicted_kernel_is_loaded_again_without_a_compile(cupy, cache):
+    for _ in range(3):
+        pc.gelu(ones(cupy, 5))
+        cache.clear()
+    kinds = events(cupy)
+    assert (kinds.count("compile"), kinds.count("unload")) == (1, 3)
+
+
 def test_results_stay_on_their_device_and_mixing_is_an_error(cupy):
     with cupy.cuda.Device(1):
         far = ones(cupy, 3)

@@ -5,6 +5,7 @@ CuPy's `RawKernel` and memory pool would keep both for good, so that eviction fr
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import weakref
@@ -14,6 +15,7 @@ from typing import Any
 from primitive_cache import accounting
 
 _PER_THREAD_STREAM = 2  # This one handle stands for a different stream on every thread.
+_MOST_COMPILED = 64  # Each takes up to 60 KiB, with its source.
 _SMALLEST_WORKSPACE = 64 << 10
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -23,15 +25,21 @@ def cupy() -> Any:
     return sys.modules["cupy"]
 
 
+@functools.lru_cache(_MOST_COMPILED)
+def compiled(source: str, device: int) -> bytes:
+    """Recent code stays on the host, so that an evicted kernel is loaded and not compiled again."""
+    compiler = cupy().cuda.compiler
+    code: bytes = compiler.compile_using_nvrtc(source, ("--std=c++17",), cache_in_memory=True)[0]
+    return code
+
+
 class Module:
     """One specialization of a kernel, loaded on the current device."""
 
     def __init__(self, source: str) -> None:
         cuda = cupy().cuda
-        code, _ = cuda.compiler.compile_using_nvrtc(source, ("--std=c++17",), cache_in_memory=True)
-        module = cuda.Module()
-        module.load(code)
-        self._device = cuda.Device()
+        self._device, module = cuda.Device(), cuda.Module()
+        module.load(code := compiled(source, self._device.id))
         self.function = module.get_function("run")  # It holds the only reference to the module.
         self.charge = accounting.Charge(accounting.DEVICE, len(code))
 
