@@ -49,7 +49,10 @@ def _slide(
         )  # No window starts past the input.
     if min(counts) < 1:
         raise ValueError(f"kernel_size={kernel} does not fit into input of size {src.shape[2:]}")
-    tight = tighten(window, src.shape[2:], tuple(counts))
+    # EfficientNet's global pooling has a kernel of 1,280, of which only the input counts.
+    axes = zip(kernel, src.shape[2:], padding, window.dilation, strict=True)
+    kernel = tuple(k if pad or gap > 1 else min(k, size) for k, size, pad, gap in axes)
+    tight = tighten(window._replace(kernel=kernel), src.shape[2:], tuple(counts))
     output.limit(
         "the input with its padding", prod(src.shape[:2]) * prod(padded(tight, src.shape[2:]))
     )

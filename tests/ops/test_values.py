@@ -117,3 +117,11 @@ def test_backward_matches_autograd(backend, draws, name):
         results = backward(*scatter(backend, draw, (grad, x, weight)), **options)
         for result, leaf in zip(results, leaves, strict=True):
             backend.check(result, leaf.grad.numpy())
+
+
+@pytest.mark.parametrize("name", ["avg_pool2d", "max_pool2d"])
+@pytest.mark.parametrize(("kernel", "padding"), [(100_000, 0), ((100_000, 3), (0, 1))])
+def test_a_kernel_far_larger_than_its_input(backend, name, kernel, padding):
+    args, options = (Draw(0).array(2, 300, 5, 7), kernel), {"padding": padding, "ceil_mode": True}
+    result = getattr(pc, name)(*each_array(backend.put, args), **options)
+    backend.check(result, by_torch(name, args, options))
