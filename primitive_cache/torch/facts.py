@@ -12,7 +12,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import DictGuardManager, TensorGuards, dict_version
+from torch._C._dynamo.guards import DictGuardManager, TensorGuards
+
+from primitive_cache.torch.fields import Calls
 
 _BY_IDENTITY = "ID_MATCH", "NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH", "NOT_NONE"
 _ATTRIBUTES = {
@@ -30,58 +32,13 @@ _PRESENCE: dict[str, tuple[re.Pattern[str], Callable[..., bool]]] = {
     "NO_HASATTR": (re.compile(r"not hasattr\([^#]*, '(\w+)'\) *(?:#|$)"), hasattr),
 }
 _HEAP_TYPE = 1 << 9  # Only an instance of such a class can change its class.
-_LOOKUPS = dict.__getitem__, dict.__contains__
-# Later Pythons have watchers in place of versions, and Dynamo's misses some changes.
-_HAS_VERSIONS = sys.version_info < (3, 12)
-
-
-class _Calls:
-    """Calls that must go on returning the same objects."""
-
-    def __init__(self) -> None:
-        self._columns: dict[Callable[..., Any], tuple[list[Any], ...]] = {}
-
-    def add(self, function: Callable[..., Any], *row: Any) -> None:
-        """`row` holds the result, then the arguments."""
-        columns = self._columns.setdefault(function, tuple([] for _ in row))
-        for column, value in zip(columns, row, strict=True):
-            column.append(value)
-
-    def are_same(self) -> bool:
-        try:
-            for function, (results, *arguments) in self._columns.items():
-                if not all(map(operator.is_, map(function, *arguments), results)):
-                    return False
-        except Exception:  # As for Dynamo, whatever cannot be read has changed.
-            return False
-        return True
-
-
-class _Lookups(_Calls):
-    """Those in dicts, which need no second look while each dict keeps its version."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._dicts: dict[int, Any] = {}
-        self._versions: list[int] | None = None
-
-    def add(self, function: Callable[..., Any], *row: Any) -> None:
-        super().add(function, *row)
-        self._dicts[id(row[1])] = row[1]
-
-    def are_same(self) -> bool:
-        if (versions := list(map(dict_version, self._dicts.values()))) == self._versions:
-            return True
-        if are_same := super().are_same():
-            self._versions = versions
-        return are_same
 
 
 class Facts:
     """Calls that must go on returning the same objects, and tensors that must keep their form."""
 
     def __init__(self) -> None:
-        self._calls, self._lookups, self._noted = _Calls(), _Lookups(), set[Any]()
+        self._calls, self._noted = Calls(), set[Any]()
         self._tensors: dict[int, torch.Tensor] = {}
         #: The sources of the managers that these facts stand in for, and of the others.
         self.sources: dict[bool, set[str]] = {True: set(), False: set()}
@@ -104,8 +61,7 @@ class Facts:
             return ()
         if (key := (function, *map(id, arguments))) not in self._noted:
             self._noted.add(key)
-            is_lookup = _HAS_VERSIONS and function in _LOOKUPS
-            (self._lookups if is_lookup else self._calls).add(function, result, *arguments)
+            self._calls.add(function, result, *arguments)
         return (result,)
 
     def _cover_guard(self, guard: Any, value: Any) -> bool:
@@ -125,9 +81,9 @@ class Facts:
 
     def checks(self) -> tuple[Callable[[], bool], Callable[[], bool]]:
         """Return one for the calls, and one for the tensors, whose form depends on the mode too."""
-        calls, lookups, tensors = self._calls, self._lookups, tuple(self._tensors.values())
+        tensors = tuple(self._tensors.values())
         forms: Any = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return lambda: lookups.are_same() and calls.are_same(), partial(forms.check, *tensors)
+        return self._calls.are_same, partial(forms.check, *tensors)
 
 
 def _children(manager: Any, value: Any) -> Iterator[tuple[Any, tuple[Any, ...] | None]]:

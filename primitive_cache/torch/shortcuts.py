@@ -16,6 +16,7 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from primitive_cache.torch.facts import Facts
 
 _FIRST_WAIT = 8  # The calls until another is tried. Each shortcut that fails doubles them.
+_SWEEP = 32  # After so many calls, those go that only hold what the model let go of.
 
 
 class _Shortcut:
@@ -41,10 +42,14 @@ class Shortcuts:
         self._function = function
         self._each: list[_Shortcut] = []
         self._wait = self._left = _FIRST_WAIT
+        self._calls = 0
 
     def find(self, module: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
         """Return a function that takes these, or None to leave the call to Dynamo."""
         given = {"module": module, "args": args, "kwargs": kwargs}
+        self._calls += 1
+        if not self._calls % _SWEEP:
+            self._each = [shortcut for shortcut in self._each if shortcut.has_same_objects()]
         for shortcut in self._each:
             if shortcut.rest.check(given):
                 if shortcut.holds():
@@ -55,7 +60,6 @@ class Shortcuts:
         self._left -= 1
         if self._left < 0:
             self._left = self._wait
-            self._each = [shortcut for shortcut in self._each if shortcut.has_same_objects()]
             self.add(module, args, kwargs)
         return None
 

@@ -1,5 +1,6 @@
 """Whatever Dynamo's guards would notice, their shortcut notices too."""
 
+import copy
 import gc
 import sys
 import weakref
@@ -84,6 +85,8 @@ CHANGES = {
     "shape": lambda m, _: put(m.offset, torch.ones(3)),
     "global": lambda _, patch: patch.setattr(sys.modules[__name__], "SHIFT", 4.0),
     "default": lambda _, patch: patch.setattr(scaled, "__defaults__", (5.0,)),
+    "code": lambda _, patch: patch.setattr(Gate.squashed, "__code__", Other.forward.__code__),
+    "all attributes": lambda m, _: setattr(m, "__dict__", vars(m) | {"scale": 3.0}),
     "keyword default": lambda _, patch: patch.setitem(scaled.__kwdefaults__, "sign", -1),
 }
 
@@ -187,9 +190,20 @@ def test_an_error_inside_a_context_does_not_leave_it_on(taken):
     assert taken[-1] and not torch.is_autocast_enabled("cpu")
 
 
-def test_a_module_that_was_replaced_is_let_go(taken):
+def test_a_module_that_was_replaced_is_let_go(taken, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_FIRST_WAIT", 8)
     fast, _ = warmed(taken, x := torch.randn(4, 8))
     old, fast.layers = weakref.ref(fast.layers[0].weight), nn.Sequential(nn.Linear(8, 8)).eval()
-    fast(x), fast(x)
+    for _ in range(40):
+        fast(x)
     gc.collect()
-    assert old() is None
+    assert taken[-1] and old() is None
+
+
+def test_a_shallow_copy_has_its_own_attributes_once_optimized(taken):
+    fast, model = warmed(taken, x := torch.randn(4, 8))
+    twin = optimize(copy.copy(fast), inplace=True)
+    assert_same(fast(x), model(x))
+    twin.scale = model.scale = 5.0
+    assert_same(twin(x), model(x))
+    assert not torch.allclose(fast(x), model(x))
