@@ -10,6 +10,8 @@ import threading
 import traceback
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -19,7 +21,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from primitive_cache import forking
-from primitive_cache.torch import guards, replacement, settings, training
+from primitive_cache.torch import guards, rehearsal, replacement, settings, training
 from primitive_cache.torch.report import Report
 
 if TYPE_CHECKING:
@@ -130,9 +132,11 @@ class CapturedForward:
                     raise
                 failure = f"Dynamo cannot capture {type(module).__name__} ({_gist(error)})"
             reason = failure or self._failure or "torch.compile is turned off"
+        hooks = failure and guards.count_hooks(module)
         result = type(module).forward(module, *args, **kwargs)  # A bad call raises here.
         self.report.fell_back(reason)
-        if failure:
+        # transformers adds hooks at the first call that needs them. Only that cannot be captured.
+        if failure and (hooks or not guards.count_hooks(module)):
             self._failure = failure
             if not self._captures:
                 for child in module.children():
@@ -161,21 +165,36 @@ class CapturedForward:
             return result  # Another thread has captured it meanwhile.
         if torch._dynamo.config.disable or not _is_dynamo_on():
             return _MISS
-        start = perf_counter()
+        start, is_rehearsed = perf_counter(), False
         compiled = torch.compile(self._function, backend=_lower, fullgraph=True, dynamic=True)
+        single = () if self._captures else rehearsal.first_of_batch((args, kwargs))
         with (
-            settings.for_capture(_MOST_CAPTURES + 1),
-            mock.patch.object(_current, "report", self.report, create=True),
+            settings.for_capture(_MOST_CAPTURES + 2),
+            mock.patch.object(_current, "job", job := _Job(self.report), create=True),
         ):
             result = compiled(self.module, args, kwargs)
+            if single and job.nodes >= rehearsal.FEWEST_NODES:
+                again = partial(compiled, self.module, *single)
+                with self.report.repeating():
+                    is_rehearsed = rehearsal.rehearse(self._function.__code__, again)
         self._captured = self._captured or torch._dynamo.run(self._function)
         self._shortcuts = self._shortcuts or Shortcuts(self._function)
         self._shortcuts.add(self.module, args, kwargs)  # This call is a long one anyway.
+        if is_rehearsed:
+            self._shortcuts.add(self.module, *single)
         self._captures, self._unused, self._waited = self._captures + 1, self._unused + 1, 0
         if gc.isenabled() and perf_counter() - start > _LONG_CAPTURE:
             gc.collect()  # Or else a later request would stall over what Dynamo left behind.
-        self.report.captured(perf_counter() - start)
+        self.report.captured(perf_counter() - start, 1 + is_rehearsed)
         return result
+
+
+@dataclass
+class _Job:
+    """What a capture and its backend tell each other."""
+
+    report: Report
+    nodes: int = 0
 
 
 _current = threading.local()
@@ -187,7 +206,8 @@ def _lower(module: Any, examples: list[Any]) -> Callable[..., Any]:
     from primitive_cache.torch.thinning import thin_guards
 
     thin_guards()
-    return lowered(module, examples, _current.report)
+    _current.job.nodes = len(module.graph.nodes)
+    return rehearsal.cut_short(lowered(module, examples, _current.job.report))
 
 
 def _is_dynamo_on() -> bool:

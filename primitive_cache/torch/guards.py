@@ -16,10 +16,13 @@ _is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compil
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether this is an ordinary float32 tensor on the CPU."""
+    return is_strided(tensor) and tensor.dtype is torch.float32
+
+
+def is_strided(tensor: Any) -> bool:
+    """Whether this is an ordinary tensor on the CPU."""
     return (
         type(tensor) in (torch.Tensor, nn.Parameter)
-        and tensor.dtype is torch.float32
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_neg())
@@ -78,3 +81,7 @@ def has_foreign_hooks(module: nn.Module) -> bool:
         and not str(getattr(hook, "__module__", "")).startswith("transformers.")
         for hook in hooked
     )
+
+
+def count_hooks(model: nn.Module) -> int:
+    return sum(len(module._forward_hooks) for module in model.modules())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 _MOST_NAMES, _MOST_REASONS = 4, 32
 _LITTLE, _USUAL = 0.5, 3
@@ -32,8 +33,17 @@ class Report:
     def fused(self, kinds: Counter[str]) -> None:
         self._fusions += kinds
 
-    def captured(self, seconds: float) -> None:
-        self.captures += 1
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Leave out the fusions of a graph that only repeats another for a size."""
+        counted = self._fusions.copy()
+        try:
+            yield
+        finally:
+            self._fusions = counted
+
+    def captured(self, seconds: float, graphs: int = 1) -> None:
+        self.captures += graphs
         self.longest_capture = max(self.longest_capture, seconds)
         kept = Counter[str]()
         for size, keeper in self._weights.values():
@@ -81,7 +91,7 @@ class Report:
         yield f"{share:.0%} of the products, by their weights, run on primitive-cache's kernels"
         yield f"ran {self.plans:,} plans and {self.layer_calls:,} single layers"
         if self.captures:
-            yield f"captured {self.captures} graphs, the slowest in {self.longest_capture:.1f} s"
+            yield f"captured {self.captures} graphs, the longest wait {self.longest_capture:.1f} s"
         for reason, count in self._fallbacks.copy().most_common():
             yield f"fell back {count:,} times, because {reason}"
         for kind, count in self._fusions.items():

@@ -44,6 +44,27 @@ def test_an_encoder_with_padding_and_hidden_states():
     assert re.search(r"ran [3-9] plans", summary(fast))
 
 
+def test_a_first_call_that_asks_for_hidden_states_does_not_end_the_capture():
+    model = transformers.BertModel(transformers.BertConfig(**SMALL, intermediate_size=96)).eval()
+    fast, ids, fallbacks = optimize(model), torch.randint(1, 99, (1, 7)), []
+    with torch.no_grad():
+        for is_asked in (True, True, False, True):
+            assert_same(*(m(ids, output_hidden_states=is_asked).to_tuple() for m in (fast, model)))
+            fallbacks.append(re.findall("fell back.*", summary(fast)))
+    assert fallbacks[0] == fallbacks[-1]
+
+
+_COUNT_A_WORKERS_CAPTURES = """
+def captures(text):
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    answer(text)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"] - before
+
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print("a worker captured", pool.apply(captures, ["I like it."]))
+"""
+
+
 @pytest.mark.timeout(600)
 def test_the_recipes():
     pytest.importorskip("sentence_transformers")
@@ -52,6 +73,8 @@ def test_the_recipes():
     except OSError as error:
         pytest.skip(f"the recipes' models cannot be downloaded: {error}")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    blocks.append(_COUNT_A_WORKERS_CAPTURES)
     output = python("\n".join(blocks), timeout=590).stdout
+    assert "a worker captured 0" in output
     assert len(re.findall(r"ran [1-9]\d* plans and 0 single layers", output)) == 3, output
     assert "['POSITIVE', 'NEGATIVE']" in output
