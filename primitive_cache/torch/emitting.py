@@ -7,10 +7,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.printers import PythonPrinter
 
 from primitive_cache.torch.reading import example, size_of
+
+
+def _formula(size: Any, symbols: list[Any]) -> Any:
+    """Return a function that computes a size as Dynamo's guards do, rounding included."""
+    text = f"lambda {', '.join(map(str, symbols))}: int({PythonPrinter().doprint(size)})"
+    function = eval(text, {**SYMPY_INTERP, "__name__": __name__})
+    function.__name__ = "size"
+    return function
 
 
 class Emitter:
@@ -19,15 +27,18 @@ class Emitter:
         self.graph = fx.Graph()
         self.known: dict[Any, Any] = {}
         self._supply = supply
-        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
 
     def size(self, size: Any) -> Any:
         if type(size) is int:
             return size
         if size not in self.known:
-            symbols = {s: fx.Proxy(self._supply(s), self._tracer) for s in size.free_symbols}
-            result = sympy_interp(PythonReferenceAnalysis, symbols, size)
-            self.known[size] = result.node if isinstance(result, fx.Proxy) else result
+            symbols = sorted(size.free_symbols, key=str)
+            given = tuple(map(self._supply, symbols))
+            self.known[size] = (
+                given[0]
+                if size.is_Symbol
+                else self.graph.call_function(_formula(size, symbols), given)
+            )
         return self.known[size]
 
     def need(self, node: fx.Node) -> Any:

@@ -38,6 +38,13 @@ def _leaves(node: Any) -> Iterator[fx.Node | Fixed]:
             yield source
 
 
+def _has_exact_sizes(node: Any) -> bool:
+    is_ours = isinstance(node, Node)
+    return not is_ours or (
+        reading.is_exact(node.options) and all(map(_has_exact_sizes, node.inputs))
+    )
+
+
 class Partition:
     def __init__(self, module: fx.GraphModule, examples: list[Any], report: Report) -> None:
         self._module, self._report, graph = module, report, module.graph
@@ -53,6 +60,7 @@ class Partition:
         self._out = Emitter(self._symbol)
         self._loader = Loader()
         self._given: dict[fx.Node, int] = {}
+        self._parameters: dict[int | None, fx.Node] = {}  # By storage, which their views share.
         self._symbols: dict[Any, Any] = {}
         self._views = Views()
         self._open = Stretch()
@@ -67,6 +75,8 @@ class Partition:
             for axis, size in enumerate(shape_of(node) if dtype_of(node) else ()):
                 if getattr(size, "is_Symbol", False):
                     self._symbols.setdefault(size, (new, axis))
+            if isinstance(value, nn.Parameter) and storage(node):
+                self._parameters[storage(node)] = node
             is_held = isinstance(value, nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
             if is_held and type(value) in (Tensor, nn.Parameter) and not value.is_inference():
                 node.meta["is_fixed"] = self._is_steady(node)
@@ -108,10 +118,11 @@ class Partition:
 
     def _note_weights(self, node: fx.Node) -> None:
         """Tell the report of products that PyTorch keeps."""
-        name = reading.spelling(node) or getattr(node.target, "__name__", "")
+        name = reading.called(node)
         for source in node.all_input_nodes if _PRODUCT.search(name) else ():
-            if isinstance(weight := example(source), nn.Parameter):
-                self._report.saw(source.name, weight.numel(), name)
+            is_whole = isinstance(example(source), nn.Parameter)
+            if weight := source if is_whole else self._parameters.get(storage(source)):
+                self._report.saw(weight.name, example(weight).numel(), name)
 
     def _position(self, weight: fx.Node) -> int:
         return self._given.setdefault(weight, len(self._given))
@@ -125,6 +136,7 @@ class Partition:
         sizes = value if isinstance(value, torch.Size) else (value,)
         return (
             all(type(size) in (int, torch.SymInt) for size in sizes)
+            and reading.is_exact(tuple(map(reading.size_of, sizes)))
             and name != "item"
             and bool(name or node.all_input_nodes)
             and self._is_known(*map(reading.size_of, sizes))
@@ -158,6 +170,8 @@ class Partition:
     def _translated(self, node: fx.Node) -> Node | None:
         dtype = dtype_of(node)
         if dtype not in OneDnn().dtypes() or not (tree := translate(node)):
+            return None
+        if not _has_exact_sizes(tree):
             return None
         for leaf in _leaves(tree):
             if isinstance(leaf, Fixed) and not (leaf := leaf.node).meta.get("is_fixed"):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from primitive_cache.torch.reading import dtype_of, example, hint_of, spelling, storage
+from primitive_cache.torch.reading import called, dtype_of, example, hint_of, is_built_in, storage
 
 # They take long, and are foretold well.
 _PRODUCTS = re.compile("linear$|^conv|attention|layer_fwd|matmul|^b?mm$|lstm|gru|rnn")
@@ -26,15 +26,11 @@ _RANDOM = re.compile(
 
 def _kernel(node: fx.Node) -> Callable[..., Any] | None:
     """Return a function of PyTorch's own for a node. It leaves the random numbers as they are."""
-    function: Any = node.target
-    home = str(getattr(function, "__module__", ""))
-    if not (name := spelling(node)) and home.startswith(("torch._C._", "torch._ops.aten")):
-        name = function.__name__.partition(".")[0]
-    if not name or _PRODUCTS.search(name):
+    if not is_built_in(node) or _PRODUCTS.search(name := called(node)):
         return None
     if name == "rrelu":
         return lambda input, *rest, **options: torch.rrelu(input)
-    function = getattr(Tensor, name) if node.op == "call_method" else function
+    function: Any = getattr(Tensor, name) if node.op == "call_method" else node.target
     return partial(function, generator=torch.Generator()) if _RANDOM.search(name) else function
 
 

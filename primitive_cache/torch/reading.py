@@ -13,7 +13,10 @@ from torch import SymInt, Tensor, fx
 from torch.nn import functional
 
 _HOMES = functional, torch, operator, torch._C._nn, torch.special
-_PROPERTIES: dict[Any, str] = {torch.ops.aten.numpy_T: ".T", torch.ops.aten.mT: ".mT"}  # From 2.14.
+_Symbolic = SymInt | torch.SymBool | torch.SymFloat
+_ATEN = torch.ops.aten
+# PyTorch 2.14 records these properties as operators.
+_PROPERTIES = {_ATEN.numpy_T: ".T", _ATEN.mT: ".mT", _ATEN.matrix_H: ".H", _ATEN.mH: ".mH"}
 _ALIASES = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat"}
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 _AUGMENTED = {f"i{name}" for name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift")}
@@ -23,6 +26,7 @@ _PRIVATE_WRITER = re.compile("_[^_].*_|__i(?!nvert).*__")
 _TENSORS = "Tensor", "Optional[Tensor]"
 _RESHAPERS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_"}
 _RESHAPERS |= {"resize_as_", "as_strided_", "set_", "detach_", "requires_grad_"}
+_RESHAPERS |= {"shallow_copy_data_"}  # `x.data = y`, which is `set_` before PyTorch 2.14.
 
 
 def example(node: Any) -> Any:
@@ -40,6 +44,17 @@ def spelling(node: fx.Node) -> str:
         return _PROPERTIES[node.target]
     is_known = any(getattr(home, name, None) is node.target for home in _HOMES)
     return name if node.op == "call_function" and is_known else ""
+
+
+def called(node: fx.Node) -> str:
+    """Return the name of whatever a node calls, without an overload. It may be anyone's."""
+    return spelling(node) or getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def is_built_in(node: fx.Node) -> bool:
+    """Whether a node calls PyTorch's own code, if only by an inner name with other arguments."""
+    home = str(getattr(node.target, "__module__", ""))
+    return bool(spelling(node)) or home.startswith(("torch._C._", "torch._ops.aten"))
 
 
 def name_of(node: fx.Node) -> str:
@@ -60,6 +75,13 @@ def is_in_place(node: fx.Node) -> bool:
     return name.endswith("_") and name not in ("and_", "or_", "not_", "is_") and name[0] != "_"
 
 
+def only_rebinds(node: fx.Node) -> bool:
+    """Whether a node is an augmented assignment that makes a new object, as `n += x` does."""
+    if (name := spelling(node)) not in _AUGMENTED:
+        return False
+    return name == "imatmul" or isinstance(example(node.args[0]), int | float | _Symbolic)
+
+
 def is_pure(node: fx.Node) -> bool:
     """Whether a node is known to change no tensor and no setting."""
     name, value = spelling(node), example(node)
@@ -75,7 +97,7 @@ def is_pure(node: fx.Node) -> bool:
         return _argument(node, 3, "max_norm") is None
     if "dropout" in name or name == "rrelu":
         return bool(storage(node) != storage(node.args[0] if node.args else None))
-    return isinstance(value, Tensor | tuple | list | SymInt | torch.SymBool | torch.SymFloat)
+    return isinstance(value, Tensor | tuple | list | _Symbolic)
 
 
 @functools.cache
@@ -103,8 +125,7 @@ def is_idle(node: fx.Node) -> bool:
 
 def changes_shapes(node: fx.Node) -> bool:
     """After such a node, the examples of earlier ones no longer hold."""
-    name = spelling(node) or getattr(node.target, "__name__", "")  # `x.data = y` is `Tensor.set_`.
-    return name in _RESHAPERS or "out" in node.kwargs
+    return called(node) in _RESHAPERS or "out" in node.kwargs
 
 
 def is_transformed(value: Any) -> bool:
@@ -141,6 +162,13 @@ def shape_of(node: Any) -> tuple[Any, ...]:
 
 def symbols_of(*sizes: Any) -> frozenset[Any]:
     return frozenset(symbol for size in sizes for symbol in getattr(size, "free_symbols", ()))
+
+
+def is_exact(size: Any) -> bool:
+    """Whether a size's expression can compute it. SymPy merges floats, and so rounds otherwise."""
+    if isinstance(size, tuple):
+        return all(map(is_exact, size))
+    return not (hasattr(size, "atoms") and any(atom.is_Float for atom in size.atoms()))
 
 
 def is_map(node: fx.Node) -> bool:

@@ -36,7 +36,7 @@ class Segment:
         """
         self._number = number
         self._text, self._direct = texts
-        self._dtypes = dtypes
+        self._dtypes = [(name, _DTYPES.get(name)) for name in dtypes]
         self._graph = original
         self._report = report
 
@@ -46,18 +46,21 @@ class Segment:
 
     def __call__(self, context: Context, sizes: tuple[int, ...], *inputs: Tensor | None) -> Any:
         options: list[Any] = [self._text, sizes]
-        addresses = []
-        for x, dtype in zip(inputs, self._dtypes, strict=True):
+        addresses, is_as_captured = [], True
+        for x, (name, dtype) in zip(inputs, self._dtypes, strict=True):
             if x is None:
                 options.append(None)
             else:
-                options.append((tuple(x.shape), x.stride(), dtype))
+                options.append((tuple(x.shape), x.stride(), name))
                 addresses.append(x.data_ptr())
+                is_as_captured &= x.dtype is dtype
         try:
             if context.state is None:
                 raise RefusalError(
                     "its weights were made in inference mode, or are not as captured"
                 )
+            if not is_as_captured:  # Dynamo takes `random.random()` for a float32.
+                raise RefusalError("an input has another dtype than Dynamo foretold")
             if not all(addresses):
                 raise RefusalError("an input is empty")
             entry = entries.find(tuple(options))

@@ -86,6 +86,17 @@ def trained(model):
     return model.eval()
 
 
+class TwoLines(nn.Module):
+    """Two linear layers, which `body` is given to use."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b, self.body = nn.Linear(4, 4), nn.Linear(4, 4), body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
 class Residual(nn.Module):
     """The saved models in `tests/releases` are of this class, so it must stay as it is."""
 

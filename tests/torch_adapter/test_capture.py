@@ -216,6 +216,57 @@ def test_a_forward_may_catch_a_layers_error():
     compare(*pair(guarded), torch.ones(3), ours="")
 
 
+def test_an_error_that_only_the_capture_meets_reaches_no_except():
+    def guarded(m, x):
+        y = m.first(x)
+        try:
+            return y * y.nbytes  # Symbolic sizes have none.
+        except RuntimeError:
+            return y
+
+    compare(*pair(guarded), X, ours=1)
+
+
+def test_an_except_for_short_inputs_is_not_kept_for_long_ones():
+    def guarded(m, x):
+        try:
+            return m.conv(x)
+        except RuntimeError:
+            return m.conv(nn.functional.pad(x, (0, 8)))
+
+    model = Net(guarded)
+    model.conv = nn.Conv1d(4, 4, 8)
+    fast = optimize(model.eval())
+    for length in 5, 20:
+        compare(fast, model, torch.randn(2, 4, length), ours=1)
+
+
+def product_rebinds(m, x):
+    y = before = m.first(x)
+    y @= m.last.weight
+    return y - before
+
+
+def size_rebinds(m, x):
+    n = before = x.shape[0]
+    n += m.first(x)
+    return m.last(n * before)
+
+
+@pytest.mark.parametrize("body", [product_rebinds, size_rebinds])
+@pytest.mark.parametrize("is_backend", [False, True])
+def test_an_augmented_assignment_that_makes_a_new_object_leaves_the_old_one(body, is_backend):
+    fast, model = pair(body)
+    if is_backend:
+        fast = torch.compile(model, backend="primitive_cache", dynamic=True)
+    compare(fast, model, X, ours=2)
+
+
+@pytest.mark.parametrize("name", ["T", "mT", "H", "mH"])
+def test_a_weights_transpose_is_no_write_to_it(name):
+    compare(*pair(lambda m, x: m.first(x) + getattr(m.first.weight, name)[0]), X, ours=1)
+
+
 def test_a_forward_that_uses_vmap_runs_in_pytorch():
     fast, model = pair(lambda m, x: torch.vmap(torch.sin)(m.first(x).T))
     with pytest.warns(RuntimeWarning, match="uses vmap or another transform"):

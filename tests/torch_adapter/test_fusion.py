@@ -109,6 +109,10 @@ def shape_changes_in_place(m, x):
     return m.a(x).transpose_(2, 3)
 
 
+def shape_changes_by_an_overload(m, x):
+    return torch.ops.aten.transpose_.default(m.a(x), 2, 3)
+
+
 def write_to_a_list(m, x):
     y = m.a(x)
     torch._foreach_mul_([x], 2.0)
@@ -223,8 +227,9 @@ CASES = {
     "view sees a later write": (view_sees_a_later_write, "[conv] [conv]"),
     "write to a part": (write_to_a_part, "[conv]"),
     "unassigned write": (unassigned_write, "[conv+relu conv]"),
-    "weight changes itself": (weight_changes_itself, ""),
+    "weight changes itself": (weight_changes_itself, "[conv]"),
     "shape changes in place": (shape_changes_in_place, ""),
+    "shape changes by an overload": (shape_changes_by_an_overload, ""),
     "counting": (counting, "[conv+relu affine]"),
     "counting in a buffer": (counting_in_a_buffer, "[conv+relu mul]"),
     "write to a list": (write_to_a_list, "[conv] [conv+add]"),
