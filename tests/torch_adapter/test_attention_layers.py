@@ -37,7 +37,6 @@ def padding(batch, length, first=2):
     ],
 )
 def test_an_encoder_is_one_plan(options):
-    torch.manual_seed(0)
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, **options), 2)
     fast = optimize(model := Calls(encoder, lambda m, x: m(x)).eval())
     for length in (5, 6, 7, 40):

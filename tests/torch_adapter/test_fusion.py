@@ -15,7 +15,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:little or nothing")
 
 def test_resnet_is_one_plan_whose_maps_are_never_reordered(cache):
     """Frozen weights rule out Winograd's method, whose maps are channels-last."""
-    torch.manual_seed(0)
     model = trained(ResNet(18))
     fast = optimize(model, freeze=True)
     compare(fast, model, torch.randn(2, 3, 72, 84) / 100, ours=21)
@@ -243,7 +242,6 @@ CASES = {
 @pytest.mark.parametrize(("body", "plans"), CASES.values(), ids=CASES)
 @pytest.mark.parametrize("layouts", ["plain", "input", "weights"])
 def test_a_graph_answers_as_its_forward_does(body, plans, layouts):
-    torch.manual_seed(0)
     model, x = trained(Net(body)), torch.randn(2, C, 6, 6)
     if layouts == "weights":
         model.to(memory_format=torch.channels_last)
@@ -274,7 +272,6 @@ def test_a_graph_answers_as_its_forward_does(body, plans, layouts):
     ],
 )
 def test_each_module_that_follows_a_layer(follower, plan):
-    torch.manual_seed(0)
     model, x = nn.Sequential(nn.Conv2d(C, C, 3), follower()).eval(), torch.randn(2, C, 6, 6) * 3
     compare(optimize(model), model, x, ours=f"[{plan}]")
 
@@ -316,7 +313,6 @@ MASKS = {
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("kind", MASKS)
 def test_attention_over_changing_sizes(kind, groups):
-    torch.manual_seed(0)
     fast = optimize(model := Attending(groups).eval())
     for count, n in ((2, 5), (3, 40), (2, 300), (5, 21), (5, 21), (4, 2), *[(3, 19)] * 34):
         options = {"mask": MASKS[kind](count, n), "is_causal": kind == "causal"}

@@ -49,7 +49,6 @@ class Maps(nn.Module):
 @pytest.mark.parametrize("width", [16, 6])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_buckets_serve_maps_of_any_size_whatever_the_block_held(width, layout):
-    torch.manual_seed(0)
     fast, draw = optimize(model := trained(Maps(width))), random.Random(0).randint
     sizes = {(draw(33, 48), draw(33, 48)) for _ in range(40)}
     for size in sorted(sizes):

@@ -12,7 +12,7 @@ from torch import nn
 from primitive_cache.torch import optimize, rehearsal, summary
 from support.torches import assert_same, compare
 
-X = torch.randn(3, 5, 4)
+X = torch.randn(3, 5, 4, generator=torch.Generator().manual_seed(0))
 
 
 LOOP = [X]

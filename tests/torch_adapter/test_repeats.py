@@ -68,7 +68,6 @@ class Stack(nn.Module):
     ],
 )
 def test_copied_layers_answer_as_pytorch_does(kind, fewest, copied):
-    torch.manual_seed(0)
     fast = optimize(model := Stack(kind).eval())
     shapes = [(2, 5), (3, 7), (4, 9), (5, 130), *[(3, 7)] * 40]
     for count, length in shapes:

@@ -18,7 +18,6 @@ DECODERS = {"gpt2": {}, "llama": {"num_key_value_heads": 2, "intermediate_size":
 
 @pytest.mark.parametrize("kind", DECODERS)
 def test_generate_scores_alike_and_later_tokens_create_nothing(kind):
-    torch.manual_seed(0)
     options = SMALL | DECODERS[kind] | {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=True, **options)
     fast = optimize(model := transformers.AutoModelForCausalLM.from_config(config).eval())

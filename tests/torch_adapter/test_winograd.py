@@ -39,7 +39,6 @@ def _at_any_size(monkeypatch):
     ],
 )
 def test_every_size_is_as_close_as_documented(inputs, outputs, padding, bias):
-    torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=padding, bias=bias)).eval()
     fast, exact = optimize(model), copy.deepcopy(model).double()
     longest = 70 if inputs < 100 else 40
@@ -82,7 +81,6 @@ class Blocks(nn.Module):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("size", [(2, 2), (13, 70), (45, 38)])
 def test_a_residual_is_overwritten_only_when_nothing_reads_it(layout, size):
-    torch.manual_seed(0)
     fast = optimize(model := trained(Blocks()))
     for _ in range(2):
         compare(fast, model, torch.randn(2, 64, *size).contiguous(memory_format=layout), ours=8)
@@ -113,7 +111,6 @@ def test_a_buckets_border_stays_out_of_the_patches():
 
 
 def test_resnet_needs_only_a_few_primitives_for_its_transforms():
-    torch.manual_seed(0)
     fast = optimize(model := trained(ResNet(18)))
     for size in ((72, 84), (150, 97), (131, 66), (90, 200)):
         compare(fast, model, torch.randn(1, 3, *size) / 100, ours=21)
