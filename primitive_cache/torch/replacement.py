@@ -23,6 +23,8 @@ from primitive_cache.torch.sharing import share
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
 _GPT2_LINEAR = "transformers.pytorch_utils", "Conv1D"
+_METHODS = "forward", "_conv_forward", "_output_padding"
+_HOMES = nn.Linear.__module__, nn.Conv2d.__module__, _GPT2_LINEAR[0]
 
 
 def base_class(module: nn.Module) -> Any:
@@ -52,13 +54,22 @@ def sources(module: Any) -> list[Any] | None:
     return None
 
 
+def _has_own_code(module: nn.Module) -> bool:
+    """Whether a subclass or a patch has replaced a method that we stand in for."""
+    base, kind = base_class(module), type(module)
+    for name in _METHODS:
+        method = getattr(kind, name, None)
+        if method is not getattr(base, name, None) or (name != "forward" and name in vars(module)):
+            return True
+        # `functools.wraps` would copy `__module__`.
+        if method and getattr(method, "__globals__", {}).get("__name__") not in _HOMES:
+            return True
+    return False
+
+
 def obstacle(module: nn.Module) -> str | None:
     """Return why a layer of a supported class must stay with PyTorch, if it must."""
-    base, kind = base_class(module), type(module)
-    if any(
-        getattr(kind, name, None) is not getattr(base, name, None)
-        for name in ("forward", "_conv_forward", "_output_padding")
-    ):
+    if _has_own_code(module):
         return "its class has its own forward"
     if "forward" in vars(module):
         return "its forward was replaced"
@@ -134,6 +145,8 @@ class Kernel:
         module, tensors = self.module, sources(self.module)
         if tensors is None or guards.has_hooks(module):
             raise RefusalError("a layer has hooks or a parametrization")
+        if _has_own_code(module):
+            raise RefusalError("a layer's class or methods were replaced")
         tensors = [tensor for tensor in tensors if tensor is not None]
         if not all(map(guards.is_plain, (x, *tensors))):
             raise RefusalError("a layer's tensors are not plain float32 on the CPU")
@@ -161,7 +174,7 @@ class Kernel:
 
     def _current(self, tensors: list[Tensor]) -> _State:
         module = self.module
-        stamp: list[Any] = [(id(tensor), tensor._version, tensor.data_ptr()) for tensor in tensors]
+        stamp: list[Any] = [(id(t), t._version, t.data_ptr(), t.shape, t.stride()) for t in tensors]
         if self.is_convolution:
             padding = module.padding if module.padding_mode == "zeros" else 0
             extra = module.output_padding if module.transposed else None
@@ -217,6 +230,7 @@ def follow_thread_count() -> None:
 class LayerForward:
     """Stands in for a layer's `forward`, as an attribute of the instance."""
 
+    __name__ = "forward"
     report = Report()  # For one that was saved in the first form.
 
     def __init__(self, module: nn.Module, report: Report) -> None:

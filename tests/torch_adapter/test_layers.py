@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import pickle
 
@@ -61,6 +62,11 @@ def test_the_original_is_left_alone(pair):
     assert "replaced Conv1d" in summary(model) and steps(model, x) == "[conv+relu linear]"
 
 
+class Doubled(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
 CHANGES = {
     "in place": lambda m: m[0].weight[1:].mul_(2),
     "bias": lambda m: m[3].bias[1:].add_(1),
@@ -73,6 +79,10 @@ CHANGES = {
     "swapped": lambda m: torch.utils.swap_tensors(m[3].weight, nn.Parameter(torch.ones(5, 6))),
     "new data": lambda m: setattr(m[3].weight, "data", torch.ones(5, 6)),
     "expanded data": lambda m: setattr(m[3].weight, "data", torch.arange(6.0).expand(5, 6)),
+    "fewer rows": lambda m: [setattr(p, "data", p.data[:3]) for p in m[3].parameters()],
+    "other strides": lambda m: setattr(m[3].weight, "data", m[3].weight.data.view(6, 5).T),
+    "other class": lambda m: setattr(m[0], "__class__", Doubled),
+    "patched": lambda m: setattr(m[0], "_conv_forward", lambda *args: torch.conv1d(*args) * 2),
     "misaligned data": lambda m: setattr(
         m[3].weight,
         "data",
@@ -95,6 +105,8 @@ CHANGES = {
 }
 #: These leave the convolution to PyTorch.
 DISABLING = "hook", "parametrized"
+#: So do these, unless a capture sees through them.
+PATCHES = "other class", "patched"
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -103,7 +115,16 @@ def test_a_change_after_the_first_call_takes_effect(pair, change):
     compare(fast, model, x, ours=2)
     with torch.no_grad():
         CHANGES[change](fast), CHANGES[change](model)
-    compare(fast, model, x, ours=1 if change in DISABLING else 2)
+    is_captured = "captured" in summary(fast)
+    compare(fast, model, x, ours=1 if change in DISABLING + PATCHES * (not is_captured) else 2)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_patch_of_a_layers_class_counts(is_early, monkeypatch):
+    model, x, stock = nn.Linear(4, 4), torch.randn(2, 4), nn.Linear.forward
+    compare(fast := optimize(model), model, x, ours=1)
+    monkeypatch.setattr(nn.Linear, "forward", functools.wraps(stock)(lambda m, x: stock(m, x) + 1))
+    compare(optimize(model) if is_early else fast, model, x, ours=0)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
