@@ -58,6 +58,8 @@ _with_roomy_stack.__code__ = _with_roomy_stack.__code__.replace(co_stacksize=1 <
 class CapturedForward:
     """Stands in for a module's `forward`, as an attribute of the instance."""
 
+    __name__ = "forward"
+
     def __init__(self, module: nn.Module, report: Report) -> None:
         self.module = module
         self.report = report

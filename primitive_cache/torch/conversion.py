@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import itertools
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -18,6 +17,7 @@ from primitive_cache.backends.onednn.binding import library
 from primitive_cache.caching import context
 from primitive_cache.torch import capture, freezing, replacement, sources
 from primitive_cache.torch.capture import CapturedForward
+from primitive_cache.torch.copying import clone, tensors_of
 from primitive_cache.torch.replacement import LayerForward
 from primitive_cache.torch.report import Report
 
@@ -28,6 +28,7 @@ _SUMMARY = "_primitive_cache_summary"
 _PAR_SIZE = 384
 # A part with this share of the weights may be called by itself, as an encoder is by `generate`.
 _LARGE_PART = 0.2
+_COMPILED = "torch.compile runs it"
 _OTHER_PRODUCTS = nn.Conv3d, nn.ConvTranspose3d, nn.RNNBase, nn.RNNCellBase, nn.Bilinear
 
 
@@ -43,16 +44,17 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     library.load()  # A missing library or a bad variable should be an error now, not a slow model.
     context.current().set_par_size(_PAR_SIZE)
-    model = model if inplace else _clone(model)
+    model = model if inplace else clone(model)
     if freeze:
-        freezing.freeze(_tensors(model))
+        repack(model)  # An earlier `optimize` may still hold views of the weights.
+    notes = _freeze(model) if freeze else {}
     _restore(model)
-    notes: dict[str, list[str]] = {}
+    is_compiled = "_orig_mod" in model._modules or model._compiled_call_impl is not None
     layers, sizes = [], Counter[str]()
     for name, module, obstacle in _products(model):
         kind = (replacement.base_class(module) or type(module)).__name__
         is_planned = fuse and capture.IS_AVAILABLE and _plans_take(module, model)
-        reason = "" if is_planned else obstacle
+        reason = _COMPILED if is_compiled else "" if is_planned else obstacle
         note = f"left {kind}, because {reason}" if reason else f"replaced {kind}"
         notes.setdefault(note, []).append(name)
         sizes[reason] += sum(weight.numel() for weight in _weights(module))
@@ -70,16 +72,36 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
                 _count(module) >= _LARGE_PART * total and not isinstance(module, nn.ModuleList)
             ):
                 capture.install(module, report)
-    vars(model)["__prepare_scriptable__"] = functools.partial(_scriptable, model)
+    for module in model.modules():
+        if module is model or any(map(_is_replaced, module.modules())):
+            vars(module)["__prepare_scriptable__"] = functools.partial(_scriptable, module)
     cause = sizes.most_common(1)[0][0] if sizes else "it has no convolution or linear layer"
-    cure = (
-        "load it with dtype=torch.float32, on the CPU"
-        if "float32" in cause
-        else "see summary(model)"
-    )
-    report.warn_if_idle(cause, cure)
+    report.warn_if_idle(cause, _cure(cause))
     logging.getLogger("primitive_cache").info("%s", report)
     return model
+
+
+def _freeze(model: nn.Module) -> dict[str, list[str]]:
+    """Return the summary's note on the parameters that had to stay, if any did."""
+    left = set(freezing.freeze(tensors_of(model)))
+    if not (names := [name for name, weight in model.named_parameters() if weight in left]):
+        return {}
+    cause = "another tensor or process shares their memory"
+    warnings.warn(
+        f"freeze=True leaves {len(names)} weights in memory, such as {names[0]}, because {cause}: "
+        "delete any state_dict or view of them, and call optimize again",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return {f"did not freeze weights, because {cause}": names}
+
+
+def _cure(cause: str) -> str:
+    if cause == _COMPILED:
+        return "optimize the model without torch.compile"
+    if "float32" in cause:
+        return "load it with dtype=torch.float32, on the CPU"
+    return "see summary(model)"
 
 
 def _products(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
@@ -117,24 +139,13 @@ def _count(module: nn.Module) -> int:
     )
 
 
-def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    return (t for t in tensors if t.layout is torch.strided and not nn.parameter.is_lazy(t))
-
-
-def _clone(model: M, shares_weights: bool = False) -> M:
-    memo: dict[int, Any] = {id(t): t for t in _tensors(model)} if shares_weights else {}
-    for module in model.modules():  # `deepcopy` refuses what the older weight_norm leaves behind.
-        for value in vars(module).values():
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    with torch.inference_mode(False):
-        return copy.deepcopy(model, memo)
+def _is_replaced(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), LayerForward | CapturedForward)
 
 
 def _restore(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), LayerForward | CapturedForward):
+        if _is_replaced(module):
             del module.forward
         vars(module).pop("__prepare_scriptable__", None)
         vars(module).pop(_SUMMARY, None)
@@ -142,7 +153,7 @@ def _restore(model: nn.Module) -> None:
 
 def _scriptable(model: M) -> M:
     """`torch.jit.script` gets the original modules, around the same tensors."""
-    _restore(plain := _clone(model, shares_weights=True))
+    _restore(plain := clone(model, shares_weights=True))
     return plain
 
 
@@ -158,5 +169,5 @@ def repack(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(forward := vars(module).get("forward"), LayerForward):
             forward.kernel.forget()
-    for tensor in _tensors(model):
+    for tensor in tensors_of(model):
         sources.repack(tensor)

@@ -51,12 +51,14 @@ def with_growing_length(
     return sizes
 
 
-def with_true_strides(compute: Callable[..., Any], node: Any, *args: Any) -> Any:
+def corrected_example(compute: Callable[..., Any], node: Any, *args: Any) -> Any:
     from torch._dynamo import exc
 
     target = node.target
     if reading.spelling(node) == "max_pool1d":
         node.target = _pooled
+    elif reading.spelling(node) == "scaled_dot_product_attention":
+        node.args, node.kwargs = torch.fx.map_arg((node.args, node.kwargs), _decided)
     try:
         value = compute(node, *args)
     except exc.ObservedException as error:
@@ -66,6 +68,12 @@ def with_true_strides(compute: Callable[..., Any], node: Any, *args: Any) -> Any
         node.target = target
     probing.correct(node, value)
     return value
+
+
+def _decided(argument: torch.fx.Node) -> Any:
+    """Attention takes no symbolic flag, such as `is_causal=length > 1`. This guards its value."""
+    value = reading.example(argument)
+    return bool(value) if isinstance(value, torch.SymBool) else argument
 
 
 def _pooled(*args: Any, **kwargs: Any) -> Any:

@@ -23,25 +23,34 @@ _mappings: weakref.WeakKeyDictionary[torch.UntypedStorage, Callable[[], None]] =
 )
 
 
-def freeze(tensors: Iterable[Tensor]) -> None:
+def freeze(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Point all `tensors` that share memory with a large parameter at the file.
 
     Their values stay. Whatever reads them takes the pages that it needs from the system.
+    Return the large ones that stay, since a tensor or process elsewhere shares their memory.
     """
     groups: dict[torch.UntypedStorage, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter):
             groups[tensor.untyped_storage()].append(tensor)
-    users = {}
+    users, left = {}, []
     for storage, group in groups.items():
         if storage in _mappings:
             continue
-        if storage.nbytes() >= _SMALLEST and any(type(t) is nn.Parameter for t in group):
+        is_large = storage.nbytes() >= _SMALLEST and any(type(t) is nn.Parameter for t in group)
+        # Each tensor counts once, and so does the storage's Python object.
+        if storage.is_shared() or torch._C._storage_Use_Count(storage._cdata) > len(group) + 1:
+            left += group * is_large
+        elif is_large:
             users[storage] = group
-        elif not storage.resizable() and not storage.is_shared():
+        elif not storage.resizable():
             _move(group, copy.copy(storage))  # It would keep a whole checkpoint mapped.
-    if not users:
-        return
+    if users:
+        _move_to_file(users)
+    return left
+
+
+def _move_to_file(users: dict[torch.UntypedStorage, list[Tensor]]) -> None:
     with tempfile.TemporaryFile(prefix="primitive-cache-") as file:
         starts = []
         try:  # All is written before any tensor changes.

@@ -50,7 +50,7 @@ def for_capture(most_graphs: int) -> Iterator[None]:
         )
         stack.enter_context(
             _on_this_thread(
-                torch._dynamo.utils, "_get_fake_value_impl", corrections.with_true_strides
+                torch._dynamo.utils, "_get_fake_value_impl", corrections.corrected_example
             )
         )
         # This would make `is_compiling()` true in every thread. Traced code sees it true anyway.

@@ -373,6 +373,48 @@ def test_the_parts_of_a_model_that_cannot_be_captured_are():
     assert "because Dynamo cannot capture Net" in summary(fast)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "part", [lambda m: m[0], lambda m: m[0][0], lambda m: m[1], lambda m: m[:1]]
+)
+def test_a_part_can_be_scripted_and_the_model_stays_as_it_is(part):
+    fast = optimize(model := nn.Sequential(mlp(), nn.Linear(4, 4)).eval())
+    modules = list(fast.modules())
+    assert_same(torch.jit.script(part(fast))(X), part(model)(X))
+    assert list(fast.modules()) == modules and part(fast).forward.__name__ == "forward"
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_attention_that_is_causal_only_for_a_prompt_is_captured(is_named):
+    def body(m, x):
+        query, memory = m.first(x)[None, None], X[None, None]
+        attend, flag = nn.functional.scaled_dot_product_attention, x.size(0) > 2
+        if is_named:
+            return m.last(attend(query, memory, memory, is_causal=flag))
+        return m.last(attend(query, memory, memory, None, 0.0, flag))
+
+    fast = optimize(model := Net(body).eval())
+    for length in (3, 2, 5, 1, 2):
+        compare(fast, model, torch.randn(length, 4), ours=2)
+    assert "fell back" not in summary(fast) and " 0 single layers" in summary(fast)
+
+
+def test_a_model_that_torch_compile_runs_warns():
+    (compiled := mlp()).compile(backend="eager")
+    for model in (torch.compile(mlp(), backend="eager"), compiled):
+        with pytest.warns(RuntimeWarning, match="without torch.compile"):
+            assert summary(optimize(model, inplace=True)).startswith("0% of the products")
+
+
+def test_the_backend_does_not_warn_of_an_empty_batch():
+    model = nn.Sequential(nn.Conv1d(3, 4, 3), nn.Conv1d(4, 4, 3)).eval()
+    fast = torch.compile(model, backend="primitive_cache", dynamic=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        compare(fast, model, torch.randn(2, 3, 9), ours=2)
+        compare(fast, model, torch.randn(0, 3, 9), ours=0)
+
+
 def test_an_idle_model_warns_once_with_the_cure_and_the_summary_counts():
     fast = optimize(mlp())
     with pytest.warns(RuntimeWarning, match="gradients are on.*inference_mode") as caught:

@@ -23,7 +23,7 @@ from primitive_cache.graph import nodes
 from primitive_cache.ir.key import Key
 from primitive_cache.recordings import keys
 from primitive_cache.recordings.writer import Writer
-from primitive_cache.torch import optimize, summary
+from primitive_cache.torch import freezing, optimize, summary
 from support.__init__ import python
 from support.torches import assert_same, compare, poison, steps, trained
 
@@ -281,6 +281,36 @@ def test_a_frozen_model_still_saves_copies_and_trains(fuse):
         (each(x) * x).sum().backward()
         torch.optim.SGD(each.parameters(), 0.1).step()
     compare(fast, model, x, ours=2)
+
+
+@pytest.mark.parametrize(
+    "alias", [torch.Tensor.detach, lambda w: w.detach().T, lambda w: w.detach().numpy()]
+)
+def test_freezing_cuts_no_alias_and_says_what_stays(alias):
+    model, x = stack(128), torch.randn(5, 128)
+    held = alias((fast := copy.deepcopy(model))[0].weight)
+    with pytest.warns(RuntimeWarning, match="leaves 1 weights in memory, such as 0.weight"):
+        optimize(fast, inplace=True, freeze=True)
+    held *= 2
+    model[0].weight.data *= 2
+    compare(fast, model, x, ours=2)
+    assert "shares their memory [1]: 0.weight" in summary(fast)
+    del held
+    optimize(fast, inplace=True, freeze=True)
+    assert freezing.is_frozen(fast[0].weight) and "did not freeze" not in summary(fast)
+
+
+def test_freezing_leaves_shared_memory_shared():
+    with pytest.warns(RuntimeWarning, match="leaves 2 weights"):
+        fast = optimize(stack(128).share_memory(), inplace=True, freeze=True)
+    assert all(weight.is_shared() for weight in fast.parameters())
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_model_that_has_run_on_our_kernels_can_be_frozen(fuse):
+    fast = optimize(model := stack(128), fuse=fuse)
+    compare(fast, model, torch.randn(5, 128), ours=2)
+    assert freezing.is_frozen(optimize(fast, inplace=True, freeze=True)[0].weight)
 
 
 def test_freezing_leaves_one_copy_in_memory():
