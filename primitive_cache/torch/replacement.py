@@ -145,8 +145,6 @@ class Kernel:
         module, tensors = self.module, sources(self.module)
         if tensors is None or guards.has_hooks(module):
             raise RefusalError("a layer has hooks or a parametrization")
-        if _has_own_code(module):
-            raise RefusalError("a layer's class or methods were replaced")
         tensors = [tensor for tensor in tensors if tensor is not None]
         if not all(map(guards.is_plain, (x, *tensors))):
             raise RefusalError("a layer's tensors are not plain float32 on the CPU")
@@ -175,7 +173,10 @@ class Kernel:
     def _current(self, tensors: list[Tensor]) -> _State:
         module = self.module
         stamp: list[Any] = [(id(t), t._version, t.data_ptr(), t.shape, t.stride()) for t in tensors]
+        stamp.append(type(module).forward)
         if self.is_convolution:
+            helper = "_output_padding" if module.transposed else "_conv_forward"
+            stamp.append(getattr(module, helper, None))
             padding = module.padding if module.padding_mode == "zeros" else 0
             extra = module.output_padding if module.transposed else None
             stamp.append(
@@ -197,6 +198,8 @@ class Kernel:
 
     @torch.no_grad()
     def _load(self, stamp: list[Any], tensors: list[Tensor]) -> _State:
+        if _has_own_code(self.module):
+            raise RefusalError("a layer's class or methods were replaced")
         module, watch = self.module, training.Watch(tensors)
         hook = guards.weight_norm_hook(module)
         weight, bias = hook.compute_weight(module) if hook else module.weight, module.bias
