@@ -45,8 +45,6 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
     library.load()  # A missing library or a bad variable should be an error now, not a slow model.
     context.current().set_par_size(_PAR_SIZE)
     model = model if inplace else clone(model)
-    if freeze:
-        repack(model)  # An earlier `optimize` may still hold views of the weights.
     notes = _freeze(model) if freeze else {}
     _restore(model)
     is_compiled = "_orig_mod" in model._modules or model._compiled_call_impl is not None
@@ -83,6 +81,7 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
 
 def _freeze(model: nn.Module) -> dict[str, list[str]]:
     """Return the summary's note on the parameters that had to stay, if any did."""
+    repack(model)  # An earlier `optimize` may still hold views of the weights.
     left = set(freezing.freeze(tensors_of(model)))
     if not (names := [name for name, weight in model.named_parameters() if weight in left]):
         return {}

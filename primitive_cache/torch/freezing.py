@@ -40,7 +40,7 @@ def freeze(tensors: Iterable[Tensor]) -> list[Tensor]:
         is_large = storage.nbytes() >= _SMALLEST and any(type(t) is nn.Parameter for t in group)
         # Each tensor counts once, and so does the storage's Python object.
         if storage.is_shared() or torch._C._storage_Use_Count(storage._cdata) > len(group) + 1:
-            left += group * is_large
+            left += group if is_large else []
         elif is_large:
             users[storage] = group
         elif not storage.resizable():

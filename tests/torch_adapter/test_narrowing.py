@@ -40,7 +40,6 @@ def tokens(monkeypatch):
 
 
 def check(body):
-    torch.manual_seed(0)
     fast = optimize(model := Classifier(body).eval())
     for x in (torch.randn(2, 5, 8), torch.randn(3, 9, 8), torch.randn(9, 3, 8).transpose(0, 1)):
         with torch.no_grad():
