@@ -24,8 +24,7 @@ def compile_graph(module: fx.GraphModule, examples: list[Any]) -> Callable[..., 
         reason, cure = "Dynamo misjudges a result's strides", "use optimize, which corrects them"
         return _refused(module, report, reason, cure)
     function = lowered(module, examples, report)
-    if all(x.numel() for x in examples if isinstance(x, Tensor)):  # No plan takes an empty batch.
-        report.captured(0.0)
+    report.captured(0.0)
     return function
 
 

@@ -117,9 +117,12 @@ class Partition:
         return fx.GraphModule(self._module, self._out.graph).forward
 
     def _note_weights(self, node: fx.Node) -> None:
-        """Tell the report of products that PyTorch keeps."""
+        """Tell the report of products that PyTorch keeps. An empty batch says nothing of them."""
         name = reading.called(node)
-        for source in node.all_input_nodes if _PRODUCT.search(name) else ():
+        sources = node.all_input_nodes if _PRODUCT.search(name) else []
+        if any(dtype_of(source) and 0 in shape_of(source) for source in sources):
+            return
+        for source in sources:
             is_whole = isinstance(example(source), nn.Parameter)
             if weight := source if is_whole else self._parameters.get(storage(source)):
                 self._report.saw(weight.name, example(weight).numel(), name)

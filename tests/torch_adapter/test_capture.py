@@ -415,6 +415,14 @@ def test_the_backend_does_not_warn_of_an_empty_batch():
         compare(fast, model, torch.randn(0, 3, 9), ours=0)
 
 
+def test_a_first_call_with_an_empty_batch_does_not_warn():
+    fast = optimize(model := nn.Sequential(nn.Conv1d(3, 4, 3), nn.Conv1d(4, 4, 3)).eval())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        compare(fast, model, torch.randn(0, 3, 9), ours=0)
+        compare(fast, model, torch.randn(2, 3, 9), ours=2)
+
+
 def test_an_idle_model_warns_once_with_the_cure_and_the_summary_counts():
     fast = optimize(mlp())
     with pytest.warns(RuntimeWarning, match="gradients are on.*inference_mode") as caught:
