@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import warnings
 from collections import Counter
@@ -17,7 +18,7 @@ from primitive_cache.backends.onednn.binding import library
 from primitive_cache.caching import context
 from primitive_cache.torch import capture, freezing, replacement, sources
 from primitive_cache.torch.capture import CapturedForward
-from primitive_cache.torch.copying import clone, tensors_of
+from primitive_cache.torch.copying import clone
 from primitive_cache.torch.replacement import LayerForward
 from primitive_cache.torch.report import Report
 
@@ -46,7 +47,8 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
     context.current().set_par_size(_PAR_SIZE)
     model = model if inplace else clone(model)
     notes = _freeze(model) if freeze else {}
-    _restore(model)
+    for module in model.modules():
+        _restore(module)
     is_compiled = "_orig_mod" in model._modules or model._compiled_call_impl is not None
     layers, sizes = [], Counter[str]()
     for name, module, obstacle in _products(model):
@@ -82,7 +84,7 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
 def _freeze(model: nn.Module) -> dict[str, list[str]]:
     """Return the summary's note on the parameters that had to stay, if any did."""
     repack(model)  # An earlier `optimize` may still hold views of the weights.
-    left = set(freezing.freeze(tensors_of(model)))
+    left = set(freezing.freeze(_tensors(model)))
     if not (names := [name for name, weight in model.named_parameters() if weight in left]):
         return {}
     cause = "another tensor or process shares their memory"
@@ -138,22 +140,28 @@ def _count(module: nn.Module) -> int:
     )
 
 
+def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return (t for t in tensors if t.layout is torch.strided and not nn.parameter.is_lazy(t))
+
+
 def _is_replaced(module: nn.Module) -> bool:
     return isinstance(vars(module).get("forward"), LayerForward | CapturedForward)
 
 
-def _restore(model: nn.Module) -> None:
-    for module in model.modules():
-        if _is_replaced(module):
-            del module.forward
-        vars(module).pop("__prepare_scriptable__", None)
-        vars(module).pop(_SUMMARY, None)
+def _restore(module: nn.Module) -> None:
+    if _is_replaced(module):
+        del module.forward
+    vars(module).pop("__prepare_scriptable__", None)
+    vars(module).pop(_SUMMARY, None)
 
 
-def _scriptable(model: M) -> M:
-    """`torch.jit.script` gets the original modules, around the same tensors."""
-    _restore(plain := clone(model, shares_weights=True))
-    return plain
+def _scriptable(module: nn.Module) -> nn.Module:
+    """`torch.jit.script` gets a twin without our `forward`, and then asks each of its children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules))
+    _restore(twin)
+    return twin
 
 
 def summary(model: nn.Module) -> str:
@@ -168,5 +176,5 @@ def repack(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(forward := vars(module).get("forward"), LayerForward):
             forward.kernel.forget()
-    for tensor in tensors_of(model):
+    for tensor in _tensors(model):
         sources.repack(tensor)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
-from collections.abc import Iterator
 from contextlib import suppress
 from types import CellType, FunctionType
 from typing import Any, TypeVar
@@ -16,13 +14,8 @@ from torch import nn
 M = TypeVar("M", bound=nn.Module)
 
 
-def tensors_of(model: nn.Module) -> Iterator[torch.Tensor]:
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    return (t for t in tensors if t.layout is torch.strided and not nn.parameter.is_lazy(t))
-
-
-def clone(model: M, shares_weights: bool = False) -> M:
-    memo: dict[int, Any] = {id(t): t for t in tensors_of(model)} if shares_weights else {}
+def clone(model: M) -> M:
+    memo: dict[int, Any] = {}
     for module in model.modules():  # `deepcopy` refuses what the older weight_norm leaves behind.
         for value in vars(module).values():
             if isinstance(value, torch.Tensor) and not value.is_leaf:

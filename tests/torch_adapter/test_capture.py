@@ -384,6 +384,19 @@ def test_a_part_can_be_scripted_and_the_model_stays_as_it_is(part):
     assert list(fast.modules()) == modules and part(fast).forward.__name__ == "forward"
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_scripting_copies_no_attribute():
+    (
+        fast := optimize(model := nn.Sequential(shared := mlp(), shared).eval())
+    ).lock = threading.Lock()
+    scripted = torch.jit.script(fast)
+    assert_same(scripted(X), model(X))
+    assert next(scripted.parameters()).data_ptr() == next(fast.parameters()).data_ptr()
+    with torch.no_grad():
+        assert_same(fast(X), model(X))
+    assert "ran 1 plans" in summary(fast)
+
+
 @pytest.mark.parametrize("is_named", [True, False])
 def test_attention_that_is_causal_only_for_a_prompt_is_captured(is_named):
     def body(m, x):
