@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
+from collections.abc import Sequence
 from contextlib import suppress
-from types import CellType, FunctionType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -22,7 +25,7 @@ def clone(model: M) -> M:
                 memo[id(value)] = value.detach().clone()
     with torch.inference_mode(False):
         result = copy.deepcopy(model, memo)
-    _Rebinding(memo).run()
+    _Rebinding(model, memo).run()
     return result
 
 
@@ -30,47 +33,106 @@ class _Rebinding:
     """Point the copy's functions at the copy.
 
     `deepcopy` shares them, so a hook's `self.seen.append(y)` would go on writing to the original.
+    Only functions and the wrappers in `_parts` are made anew. Any other object is the caller's.
     """
 
-    def __init__(self, memo: dict[int, Any]) -> None:
-        #: By the id of each original. The entry for the memo itself only keeps those alive.
-        self._copies = {key: value for key, value in memo.items() if key != id(memo)}
+    def __init__(self, model: nn.Module, memo: dict[int, Any]) -> None:
+        self._memo = memo
+        #: By the id of each original: the copies of the model's parts, and then what is made anew.
+        self._copies: dict[int, Any] = {}
+        self._kept: list[Any] = []  # So that no other object takes one of those ids.
+        self._claim(model)
+
+    def _claim(self, value: Any, is_searched: bool = True) -> None:
+        """What only a hook holds is no part of the model, though `deepcopy` has copied it."""
+        if type(value) is tuple:
+            for held in value:
+                self._claim(held)
+        elif id(value) in self._memo and id(value) not in self._copies and not _parts(value):
+            self._copies[id(value)] = self._memo[id(value)]
+            for key, held in _items(_holder(value)) if is_searched else ():
+                self._claim(held, not (isinstance(key, str) and key.endswith("_hooks")))
 
     def run(self) -> None:
-        for value in list(self._copies.values()):
-            holder: Any = vars(value) if isinstance(value, nn.Module) else value
+        # The entry for the memo itself only keeps the originals alive.
+        for holder in [_holder(new) for old, new in self._memo.items() if old != id(self._memo)]:
             for key, held in _items(holder):
-                if type(held) is FunctionType and self._reaches(held, set()):
-                    holder[key] = self._rebound(held)
+                if _parts(held) and (new := self._rebound(held)) is not held:
+                    holder[key] = new
 
-    def _reaches(self, value: Any, seen: set[int]) -> bool:
-        """Whether this has a copy, or is a function that holds something that has."""
-        if type(value) is not FunctionType or id(value) in seen:
-            return id(value) in self._copies
-        seen.add(id(value))
-        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        return any(self._reaches(held, seen) for held in (*defaults, *_contents(value).values()))
+    def _reaches(self, value: Any, seen: dict[int, Any]) -> bool:
+        """Whether this has a copy, or wraps something that has."""
+        if id(value) in self._copies:
+            return True
+        is_new = id(value) not in seen
+        seen[id(value)] = value
+        return is_new and any(self._reaches(part, seen) for part in _parts(value))
 
     def _rebound(self, value: Any) -> Any:
+        if id(value) not in self._copies and self._reaches(value, {}):
+            self._kept.append(value)
+            self._copies[id(value)] = self._remade(value)
+        return self._copies.get(id(value), value)
+
+    def _remade(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, RemovableHandle):
+            return copy.deepcopy(value, self._memo)
+        parts = list(map(self._rebound, _parts(value)))
+        if isinstance(value, BuiltinMethodType):
+            return getattr(parts[0], value.__name__)
+        if isinstance(value, functools.partial):
+            function, args, keywords = parts
+            new = functools.partial(function, *args, **dict(keywords))
+            vars(new).update(self._each(vars(value)))
+            return new
+        return tuple(parts) if isinstance(value, tuple) else type(value)(*parts)
+
+    def _each(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._rebound(value) for name, value in values.items()}
+
+    def _function(self, old: FunctionType) -> FunctionType:
         copies = self._copies
-        if id(value) in copies or not self._reaches(value, set()):
-            return copies.get(id(value), value)
         moved = {
             cell: held
-            for cell, held in _contents(value).items()
-            if cell not in copies and self._reaches(held, set())
+            for cell, held in _contents(old).items()
+            if cell not in copies and self._reaches(held, {})
         }
         copies.update({cell: CellType() for cell in moved})
-        cells = tuple(copies.get(id(cell), cell) for cell in value.__closure__ or ())
-        new = copies[id(value)] = FunctionType(value.__code__, value.__globals__, closure=cells)
+        cells = tuple(copies.get(id(cell), cell) for cell in old.__closure__ or ())
+        new = copies[id(old)] = FunctionType(old.__code__, old.__globals__, closure=cells)
         for cell, held in moved.items():  # Only now, since it may hold itself.
             copies[cell].cell_contents = self._rebound(held)
-        new.__defaults__ = tuple(map(self._rebound, value.__defaults__ or ()))
-        new.__kwdefaults__ = {k: self._rebound(v) for k, v in (value.__kwdefaults__ or {}).items()}
+        new.__defaults__ = self._rebound(old.__defaults__)
+        new.__kwdefaults__ = self._each(old.__kwdefaults__ or {})
         for name in functools.WRAPPER_ASSIGNMENTS:
-            setattr(new, name, getattr(value, name))
-        vars(new).update(vars(value))
+            setattr(new, name, getattr(old, name))
+        vars(new).update(self._each(vars(old)))
         return new
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    """Return what a function or another wrapper holds, and nothing for any other object."""
+    kind = type(value)
+    if kind is FunctionType:
+        keywords = value.__kwdefaults__ or {}
+        return value.__defaults__, *keywords.values(), *_contents(value).values()
+    if kind is MethodType:
+        return value.__func__, value.__self__
+    if kind is BuiltinMethodType:
+        return (value.__self__,)
+    if kind is functools.partial:
+        return value.func, value.args, tuple(value.keywords.items())
+    if kind is weakref.ref:
+        return (value(),)
+    if kind is RemovableHandle:
+        return (value.hooks_dict_ref,)
+    return value if kind is tuple else ()
+
+
+def _holder(value: Any) -> Any:
+    return value if isinstance(value, dict | list) else getattr(value, "__dict__", None)
 
 
 def _items(holder: Any) -> list[tuple[Any, Any]]:

@@ -1,5 +1,9 @@
 """The copy that `optimize` makes has functions that refer to it, and not to the original."""
 
+import weakref
+from functools import partial
+from types import MethodType
+
 import pytest
 import torch
 from torch import nn
@@ -36,18 +40,64 @@ def by_decorator(model):
     return torch.no_grad()(by_closure(model))
 
 
+def by_partial(model):
+    return partial(lambda name, module, args, y: model.seen.update({name: y}), "y")
+
+
+def by_partials_keyword(model):
+    return partial(lambda *args, store: store(*args), store=by_closure(model))
+
+
+def by_method(model):
+    return torch.no_grad()(model.store)
+
+
+def by_its_dicts_method(model):
+    update = model.seen.update
+    return lambda module, args, y: update(y=y)
+
+
+def by_made_method(model):
+    return MethodType(lambda self, *args: model.store(*args), model)
+
+
+def by_weak_reference(model):
+    references = (weakref.ref(model),)
+    return lambda *args: references[0]().store(*args)
+
+
+class Calling:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, *args):
+        return self.function(*args)
+
+
+def by_object(model):
+    return Calling(by_closure(model))
+
+
 class Features(nn.Module):
     def __init__(self, hook):
         super().__init__()
         self.net, self.seen = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), {}
         self.net[1].register_forward_hook(hook(self))
 
+    def store(self, module, args, y):
+        self.seen["y"] = y
+
     def forward(self, x):
         return self.net(x) + self.seen["y"]
 
 
 @pytest.mark.parametrize(
-    "hook", [by_closure, by_its_dict, by_default, by_keyword, by_recursion, by_decorator]
+    "hook",
+    [
+        *(by_closure, by_its_dict, by_default, by_keyword, by_recursion, by_decorator, by_partial),
+        *(by_partials_keyword, by_method, by_its_dicts_method, by_made_method, by_weak_reference),
+        by_object,
+    ],
 )
 def test_a_hook_writes_to_the_copy(hook):
     fast = optimize(model := Features(hook).eval())
@@ -88,3 +138,40 @@ def test_a_function_that_calls_layers_calls_those_of_the_copy(is_listed):
     fast, other = optimize(Steps().eval()), Steps()
     fast.load_state_dict(other.state_dict())
     compare(fast, other, torch.randn(3, 4), ours=2)
+
+
+def linear_layers():
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).eval()
+
+
+def test_a_wrapped_forward_runs_the_copy():
+    model, other = linear_layers(), linear_layers()
+    model.forward = torch.no_grad()(model.forward)
+    (fast := optimize(model)).load_state_dict(other.state_dict())
+    compare(fast, other, torch.randn(3, 4), ours=2)
+
+
+def test_a_hook_that_removes_itself_leaves_the_originals():
+    model, calls = linear_layers(), []
+    handle = model[1].register_forward_hook(lambda *args: calls.append(args[0]) or handle.remove())
+    fast = optimize(model)
+    for _ in range(2):
+        compare(fast, model, torch.randn(3, 4), ours=2)
+    assert len(calls) == 2 and set(calls) == {model[1], fast[1]}
+
+
+def test_what_another_hook_holds_stays_the_callers():
+    model, seen = linear_layers(), {}
+    model[1].register_forward_hook(partial(lambda store, *args: None, seen))
+    model[1].register_forward_hook(lambda module, args, y: seen.update(y=y))
+    with torch.no_grad():
+        optimize(model)(torch.randn(3, 4))
+    assert list(seen) == ["y"]
+
+
+def test_an_object_that_holds_the_model_is_not_copied():
+    owner = Calling(model := linear_layers())
+    model[1].register_forward_hook(lambda module, args, y: setattr(owner, "y", y))
+    with torch.no_grad():
+        optimize(model)(torch.randn(3, 4))
+    assert owner.y.shape == (3, 4)
