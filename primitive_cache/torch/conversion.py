@@ -90,7 +90,7 @@ def _freeze(model: nn.Module) -> dict[str, list[str]]:
     cause = "another tensor or process shares their memory"
     warnings.warn(
         f"freeze=True leaves {len(names)} weights in memory, such as {names[0]}, because {cause}: "
-        "delete any state_dict or view of them, and call optimize again",
+        "if that is a state_dict, a view or a result with gradients, delete it and optimize again",
         RuntimeWarning,
         stacklevel=3,
     )

@@ -173,7 +173,7 @@ class Kernel:
     def _current(self, tensors: list[Tensor]) -> _State:
         module = self.module
         stamp: list[Any] = [(id(t), t._version, t.data_ptr(), t.shape, t.stride()) for t in tensors]
-        stamp.append(type(module).forward)
+        stamp += type(module), type(module).forward
         if self.is_convolution:
             helper = "_output_padding" if module.transposed else "_conv_forward"
             stamp.append(getattr(module, helper, None))

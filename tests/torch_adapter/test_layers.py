@@ -67,6 +67,10 @@ class Doubled(nn.Conv1d):
         return super().forward(x) * 2
 
 
+class Scaled(nn.Linear):
+    weight = property(lambda self: self._parameters["weight"] * 2)
+
+
 CHANGES = {
     "in place": lambda m: m[0].weight[1:].mul_(2),
     "bias": lambda m: m[3].bias[1:].add_(1),
@@ -117,6 +121,13 @@ def test_a_change_after_the_first_call_takes_effect(pair, change):
         CHANGES[change](fast), CHANGES[change](model)
     is_captured = "captured" in summary(fast)
     compare(fast, model, x, ours=1 if change in DISABLING + PATCHES * (not is_captured) else 2)
+
+
+def test_a_new_class_with_the_same_forward_counts():
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    compare(fast := optimize(model, fuse=False), model, x, ours=1)
+    fast.__class__ = model.__class__ = Scaled
+    compare(fast, model, x, ours=1)
 
 
 @pytest.mark.parametrize("is_early", [True, False])
