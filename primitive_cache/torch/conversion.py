@@ -158,6 +158,10 @@ def _restore(module: nn.Module) -> None:
 
 def _scriptable(module: nn.Module) -> nn.Module:
     """`torch.jit.script` gets a twin without our `forward`, and then asks each of its children."""
+    if own := getattr(type(module), "__prepare_scriptable__", None):  # Ours hides it.
+        module = own(module)
+    if "__prepare_scriptable__" not in vars(module):
+        return module
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _modules=dict(module._modules))
     _restore(twin)

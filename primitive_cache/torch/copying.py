@@ -54,11 +54,13 @@ class _Rebinding:
                 self._claim(held, not (isinstance(key, str) and key.endswith("_hooks")))
 
     def run(self) -> None:
-        # The entry for the memo itself only keeps the originals alive.
-        for holder in [_holder(new) for old, new in self._memo.items() if old != id(self._memo)]:
+        # The memo's own entry only keeps the originals alive, and an object may be its own copy.
+        made = [new for old, new in self._memo.items() if old not in (id(self._memo), id(new))]
+        for holder in map(_holder, made):
+            kind: Any = dict if isinstance(holder, dict) else list  # A subclass may be read-only.
             for key, held in _items(holder):
                 if _parts(held) and (new := self._rebound(held)) is not held:
-                    holder[key] = new
+                    kind.__setitem__(holder, key, new)
 
     def _reaches(self, value: Any, seen: dict[int, Any]) -> bool:
         """Whether this has a copy, or wraps something that has."""
@@ -132,7 +134,8 @@ def _parts(value: Any) -> Sequence[Any]:
 
 
 def _holder(value: Any) -> Any:
-    return value if isinstance(value, dict | list) else getattr(value, "__dict__", None)
+    has_attributes = type(value).__dictoffset__ and not isinstance(value, dict | list)
+    return vars(value) if has_attributes else value
 
 
 def _items(holder: Any) -> list[tuple[Any, Any]]:

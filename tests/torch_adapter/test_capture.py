@@ -397,6 +397,14 @@ def test_scripting_copies_no_attribute():
     assert "ran 1 plans" in summary(fast)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("prepared", [lambda m: m, lambda m: m[0], lambda m: nn.Sequential(m[0])])
+def test_a_module_still_prepares_itself_for_scripting(prepared):
+    kind = type("Own", (nn.Sequential,), {"__prepare_scriptable__": prepared})
+    model = kind(*mlp()).eval()
+    assert_same(torch.jit.script(optimize(model))(X), prepared(model)(X))
+
+
 @pytest.mark.parametrize("is_named", [True, False])
 def test_attention_that_is_causal_only_for_a_prompt_is_captured(is_named):
     def body(m, x):

@@ -175,3 +175,34 @@ def test_an_object_that_holds_the_model_is_not_copied():
     with torch.no_grad():
         optimize(model)(torch.randn(3, 4))
     assert owner.y.shape == (3, 4)
+
+
+class Shared:
+    def __deepcopy__(self, memo):
+        return memo.setdefault(id(self), self)
+
+
+class Slotted:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+    def __deepcopy__(self, memo):
+        return Slotted()
+
+
+class ReadOnly(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+    def __reduce__(self):
+        return ReadOnly, (dict(self),)
+
+
+def test_objects_that_copy_in_their_own_way():
+    model = linear_layers()
+    model.shared, model.slotted, model.table = Shared(), Slotted(), ReadOnly(owner=lambda: model)
+    model.shared.owner = lambda: model
+    fast = optimize(model)
+    assert model.shared.owner() is model and fast.table["owner"]() is fast
