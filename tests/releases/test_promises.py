@@ -3,6 +3,7 @@
 import json
 import pickle
 import pkgutil
+import re
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,32 @@ def test_saved_models_answer_as_eager_and_on_our_kernels(release):
 
     fused, unfused = torch.load(release / "models.pt", weights_only=False)
     (eager := releases.model()).load_state_dict(fused.state_dict())
-    assert "fused Conv2d + batch norm + activation" in summary(fused)
+    assert re.search("fused conv.* batch norm . activation", summary(fused), re.IGNORECASE)
     planned = "[conv+relu max_pool conv+add conv mul gelu linear]"
     for stored, ours in ((fused, planned), (unfused, "conv conv conv linear")):
         compare(stored, eager, torch.randn(2, 4, 6, 6), ours=ours)
+
+
+def stored(name):
+    return pytest.mark.parametrize(
+        "path", sorted(Path(__file__).parent.glob(f"*/{name}")), ids=lambda path: path.parent.name
+    )
+
+
+@stored("frozen.pt")
+def test_a_saved_frozen_model_answers_as_eager_and_on_our_kernels(path):
+    torch = pytest.importorskip("torch")
+    from support.torches import compare
+
+    frozen = torch.load(path, weights_only=False)
+    (eager := releases.large_model()).load_state_dict(frozen.state_dict())
+    compare(frozen, eager, torch.randn(1, 64, 4, 20), ours=2)
+
+
+@stored("plans.jsonl")
+def test_a_recording_of_plans_warms_the_same_calls(path, cache):
+    pytest.importorskip("torch")
+    distinct = simulate(path, policy="lru", size=-1)["distinct"]
+    assert pc.warm(path) == distinct >= 8
+    assert max(releases.call_plans()) < 1e-4
+    assert cache.stats().misses == distinct

@@ -145,6 +145,37 @@ def model():
     return trained(Residual())
 
 
+def large_model():
+    """Return a model with a weight that `freeze` moves, and a filter for Winograd's method."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    layers = nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.Linear(20, 4), nn.LayerNorm(4)
+    return nn.Sequential(*layers).eval()
+
+
+def call_plans():
+    """Run exact plans, buckets, Winograd's method and attention. Return each call's error."""
+    import torch
+    from torch import nn
+
+    from primitive_cache.torch import optimize
+
+    encoder = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)).eval()
+    errors = []
+    for eager, shapes in (
+        (model(), [(2, 4, height, 6) for height in (6, 8, 10, 12)]),
+        (large_model(), [(1, 64, 20, 20)]),
+        (encoder, [(2, length, 8) for length in (5, 9, 40)]),
+    ):
+        fast = optimize(eager)
+        with torch.no_grad():
+            inputs = [torch.from_numpy(values(*shape)) for shape in shapes]
+            errors += [float((fast(x) - eager(x)).abs().max()) for x in inputs]
+    return errors
+
+
 def write(folder):
     import torch
 
@@ -158,7 +189,16 @@ def write(folder):
         call_every_operator()
     made = [layer(*arguments, activation="tanh") for layer, _, arguments, _ in layers()]
     (folder / "layers.pickle").write_bytes(pickle.dumps(made))
-    torch.save([optimize(model()), optimize(model(), fuse=False)], folder / "models.pt")
+    models = [optimize(model()), optimize(model(), fuse=False)]
+    frozen = optimize(large_model(), freeze=True)
+    with torch.no_grad():  # So that their reports are not empty.
+        for each in models:
+            each(torch.ones(2, 4, 6, 6))
+        frozen(torch.from_numpy(values(1, 64, 4, 20)))
+    torch.save(models, folder / "models.pt")
+    torch.save(frozen, folder / "frozen.pt")
+    with pc.use(pc.PrimitiveCache()), pc.record(folder / "plans.jsonl"):
+        call_plans()
 
 
 if __name__ == "__main__":
