@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import torch
@@ -23,9 +23,6 @@ from torch.compiler import is_dynamo_compiling
 from primitive_cache import forking
 from primitive_cache.torch import guards, rehearsal, replacement, settings, training
 from primitive_cache.torch.report import Report
-
-if TYPE_CHECKING:
-    from primitive_cache.torch.shortcuts import Shortcuts
 
 #: Dynamo's guards and settings differ from release to release. Older ones get the layers alone.
 IS_AVAILABLE = torch.__version__ >= "2.13"
@@ -68,7 +65,6 @@ class CapturedForward:
     def _forget(self) -> None:
         self._function: Callable[..., Any] | None = None
         self._captured: Callable[..., Any] | None = None
-        self._shortcuts: Shortcuts | None = None
         self._captures = self._unused = self._waited = 0
         #: Why nothing more is captured.
         self._failure = ""
@@ -105,11 +101,6 @@ class CapturedForward:
         elif _drops_padding(module) and _has_padding(*args, **kwargs):
             self.report.fell_back("TransformerEncoder leaves out padded positions itself")
         elif IS_AVAILABLE:
-            shortcuts = self._shortcuts
-            if shortcuts and _is_dynamo_on() and (function := shortcuts.find(module, args, kwargs)):
-                self._unused = 0
-                with torch._C._PreserveDispatchKeyGuard():  # A graph may fail inside an autocast.
-                    return function(module, args, kwargs)
             if self._captured and (result := self._captured(module, args, kwargs)) is not _MISS:
                 self._unused = 0
                 return result
@@ -158,8 +149,6 @@ class CapturedForward:
         return "a module in it has hooks" if any(map(guards.has_foreign_hooks, inner)) else ""
 
     def _capture(self, args: Any, kwargs: Any) -> Any:
-        from primitive_cache.torch.shortcuts import Shortcuts
-
         if self._function is None:
             # Dynamo keeps its graphs with the code and the globals. These go with this object.
             self._function = types.FunctionType(_call.__code__.replace(), globals().copy())
@@ -180,10 +169,6 @@ class CapturedForward:
                 with self.report.repeating():
                     is_rehearsed = rehearsal.rehearse(self._function.__code__, again)
         self._captured = self._captured or torch._dynamo.run(self._function)
-        self._shortcuts = self._shortcuts or Shortcuts(self._function)
-        self._shortcuts.add(self.module, args, kwargs)  # This call is a long one anyway.
-        if is_rehearsed:
-            self._shortcuts.add(self.module, *single)
         self._captures, self._unused, self._waited = self._captures + 1, self._unused + 1, 0
         if gc.isenabled() and perf_counter() - start > _LONG_CAPTURE:
             gc.collect()  # Or else a later request would stall over what Dynamo left behind.

@@ -14,12 +14,6 @@ def early_binding(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def early_shortcuts(monkeypatch):
-    """So that the third call of a model takes one."""
-    monkeypatch.setattr("primitive_cache.torch.shortcuts._FIRST_WAIT", 0)
-
-
-@pytest.fixture(autouse=True)
 def seeded():
     """So that a test draws the same weights and inputs, whichever others ran."""
     pytest.importorskip("torch").manual_seed(0)

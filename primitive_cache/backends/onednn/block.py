@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,13 +39,6 @@ def array_at(addresses: Sequence[int], tensor: Tensor) -> NDArray[Any]:
 def bytes_at(addresses: NDArray[np.int64]) -> bytes:
     """Return the byte at each address."""
     return np.frombuffer(_EVERYTHING, np.uint8).take(addresses - _FIRST).tobytes()
-
-
-def word_reader(addresses: Sequence[int]) -> Callable[[], bytes]:
-    """Return a function that reads the eight bytes at each address, a multiple of eight."""
-    words = np.frombuffer(_EVERYTHING, np.int64, len(_EVERYTHING) // 8)
-    places = (np.array(addresses, np.int64) - _FIRST) // 8
-    return lambda: words.take(places).tobytes()
 
 
 class Block(threading.local):

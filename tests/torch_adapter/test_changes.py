@@ -1,4 +1,4 @@
-"""Whatever Dynamo's guards would notice, their shortcut notices too."""
+"""A change to a model, its classes or its globals after a capture reaches the answer."""
 
 import copy
 import gc
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from primitive_cache.torch import optimize, shortcuts
+from primitive_cache.torch import optimize, summary
 from support.torches import assert_same
 
 SHIFT = 1.0
@@ -91,83 +91,66 @@ CHANGES = {
 }
 
 
-@pytest.fixture
-def taken(monkeypatch):
-    """For each call, whether it took a shortcut."""
-    calls, find = [], shortcuts.Shortcuts.find
-
-    def spy(*arguments):
-        calls.append((function := find(*arguments)) is not None)
-        return function
-
-    monkeypatch.setattr(shortcuts.Shortcuts, "find", spy)
+@pytest.fixture(autouse=True)
+def without_gradients():
     with torch.no_grad():
-        yield calls
+        yield
 
 
-def warmed(taken, x):
+def warmed(x):
     torch.manual_seed(0)
     fast = optimize(model := Model().eval())
     for _ in range(3):
         assert_same(fast(x), model(x))
-    assert taken[-1]
+    assert "ran 0 plans" not in summary(fast)
     return fast, model
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_noticed(change, taken, monkeypatch):
-    fast, model = warmed(taken, x := torch.randn(4, 8))
+def test_a_change_is_noticed(change, monkeypatch):
+    fast, model = warmed(x := torch.randn(4, 8))
     before = model(x)
     for each in (fast, model):
         CHANGES[change](each, monkeypatch)
     assert not torch.allclose(model(x), before)
     for _ in range(3):
         assert_same(fast(x), model(x))
-    assert not taken[-3]
 
 
-def test_sizes_and_dtypes_still_choose_the_graph(taken):
-    fast, model = warmed(taken, torch.randn(4, 8))
+def test_sizes_and_dtypes_still_choose_the_graph():
+    fast, model = warmed(torch.randn(4, 8))
     for rows in (5, 7, 8, 9, 3, 1, 1, 1, 10):
         assert_same(fast(x := torch.randn(rows, 8)), model(x))
-    assert taken[-9:] == [True, False, True, True, True, False, True, True, True]
+    assert "captured 3 graphs" in summary(fast)
     with pytest.raises(RuntimeError, match="same dtype"):
         fast(torch.randn(4, 8).double())
 
 
-def test_the_call_after_a_capture_takes_it(taken, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_FIRST_WAIT", 8)
-    fast = optimize(Model().eval())
-    fast(x := torch.randn(4, 8)), fast(x)
-    assert taken == [True]
-
-
-def test_a_dict_may_change_in_ways_that_no_guard_reads(taken):
-    fast, model = warmed(taken, x := torch.randn(4, 8))
+def test_a_dict_may_change_in_ways_that_no_guard_reads():
+    fast, model = warmed(x := torch.randn(4, 8))
     for fast.note in range(3):
         assert_same(fast(x), model(x))
-    assert all(taken[-3:])
+    assert "captured 1 graphs" in summary(fast)
     fast.scale = model.scale = 5.0
     assert_same(fast(x), model(x))
-    assert not taken[-1]
+    assert "captured 2 graphs" in summary(fast)
 
 
-def test_a_weight_that_was_replaced_is_let_go_at_the_next_call(taken):
-    fast, _ = warmed(taken, x := torch.randn(4, 8))
+def test_a_weight_that_was_replaced_is_let_go_at_the_next_call():
+    fast, _ = warmed(x := torch.randn(4, 8))
     fast.layers[0].weight = nn.Parameter(torch.ones(8, 8))
     fast(x), fast(x), fast(x)
-    assert taken[-1]
     old, fast.layers[0].weight = weakref.ref(fast.layers[0].weight), nn.Parameter(torch.eye(8))
     fast(x)
     gc.collect()
     assert old() is None
 
 
-def test_a_reset_of_dynamo_ends_it(taken):
-    fast, model = warmed(taken, x := torch.randn(4, 8))
+def test_a_reset_of_dynamo_costs_a_capture():
+    fast, model = warmed(x := torch.randn(4, 8))
     torch._dynamo.reset()
     assert_same(fast(x), model(x))
-    assert not taken[-1]
+    assert "captured 2 graphs" in summary(fast)
 
 
 class Casting(nn.Module):
@@ -181,27 +164,25 @@ class Casting(nn.Module):
             return y[rows]
 
 
-def test_an_error_inside_a_context_does_not_leave_it_on(taken):
+def test_an_error_inside_a_context_does_not_leave_it_on():
     fast, x = optimize(Casting().eval()), torch.randn(4, 8)
     for _ in range(3):
         fast(x, torch.tensor([0, 1]))
     with pytest.raises(IndexError):
         fast(x, torch.tensor([0, 9]))
-    assert taken[-1] and not torch.is_autocast_enabled("cpu")
+    assert not torch.is_autocast_enabled("cpu")
 
 
-def test_a_module_that_was_replaced_is_let_go(taken, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_FIRST_WAIT", 8)
-    fast, _ = warmed(taken, x := torch.randn(4, 8))
+def test_a_module_that_was_replaced_is_let_go():
+    fast, _ = warmed(x := torch.randn(4, 8))
     old, fast.layers = weakref.ref(fast.layers[0].weight), nn.Sequential(nn.Linear(8, 8)).eval()
-    for _ in range(40):
-        fast(x)
+    fast(x)
     gc.collect()
-    assert taken[-1] and old() is None
+    assert old() is None
 
 
-def test_a_shallow_copy_has_its_own_attributes_once_optimized(taken):
-    fast, model = warmed(taken, x := torch.randn(4, 8))
+def test_a_shallow_copy_has_its_own_attributes_once_optimized():
+    fast, model = warmed(x := torch.randn(4, 8))
     twin = optimize(copy.copy(fast), inplace=True)
     assert_same(fast(x), model(x))
     twin.scale = model.scale = 5.0
