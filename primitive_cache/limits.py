@@ -6,6 +6,7 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,12 @@ def anonymous_bytes() -> int:
     """Return RSS without the pages of files, such as libraries. For Linux."""
     memory = _process(os.getpid()).memory_info()
     return int(memory.rss - memory.shared)
+
+
+def _unreclaimable_bytes() -> int:
+    """Return RSS without the pages of files, which a cgroup takes back before it fails."""
+    kibibytes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", _read(Path("/proc/self/status")))
+    return sum(map(int, kibibytes)) << 10 or resident_bytes()
 
 
 @functools.lru_cache(1)
@@ -62,7 +69,7 @@ def require(nbytes: int, what: str) -> None:
     import psutil
 
     try:
-        if nbytes > min(psutil.virtual_memory().available, memory_limit() - resident_bytes()):
+        if nbytes > min(psutil.virtual_memory().available, memory_limit() - _unreclaimable_bytes()):
             raise OverflowError
         mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY).close()  # This meets `ulimit`'s limits.
     except (OSError, OverflowError):

@@ -1,3 +1,5 @@
+import mmap
+
 import psutil
 import pytest
 
@@ -28,11 +30,20 @@ def test_the_limit_is_the_tightest_cgroups(tmp_path, groups, files, expected):
 
 
 def test_what_the_cgroup_would_not_grant_is_refused(monkeypatch):
-    resident = psutil.Process().memory_info().rss
+    resident = limits.anonymous_bytes()
     monkeypatch.setattr(limits, "memory_limit", lambda: resident + (100 << 20))
     limits.require(16 << 20, "a little")
     with pytest.raises(MemoryError, match="the job needs about 300 MiB"):
         limits.require(300 << 20, "the job")
+
+
+def test_the_pages_of_a_mapped_file_do_not_count(monkeypatch, tmp_path):
+    (path := tmp_path / "data").write_bytes(bytes(120 << 20))
+    limit = limits.anonymous_bytes() + (100 << 20)
+    monkeypatch.setattr(limits, "memory_limit", lambda: limit)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        assert not any(data[:: mmap.PAGESIZE]) and limits.resident_bytes() > limit
+        limits.require(16 << 20, "a little")
 
 
 def test_what_ulimit_would_not_grant_is_refused():
