@@ -118,3 +118,9 @@ def test_evicted_primitives_leave_no_code_behind(call):
             left.append(code_bytes())
         assert full > left[1] == left[0], (full, left)
     """)
+
+
+def test_a_frameworks_math_mode_does_not_lower_our_precision():
+    variables = {"ONEDNN_DEFAULT_FPMATH_MODE": "BF16", "ONEDNN_VERBOSE": "1"}
+    log = python("pc.linear(rand(64, 64), rand(64, 64))", **variables).stdout
+    assert "exec,cpu" in log and "attr-fpmath:bf16" not in log

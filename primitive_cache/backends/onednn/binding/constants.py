@@ -22,6 +22,7 @@ class Setting(IntEnum):
     stream_default_flags = 1
     scratchpad_mode_user = 1
     format_tag_any = 1
+    fpmath_mode_strict = 0
 
 
 class DataType(IntEnum):

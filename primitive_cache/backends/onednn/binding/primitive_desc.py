@@ -27,6 +27,8 @@ def _attributes(lib: Library, post_ops: tuple[PostOp, ...], is_scaled: bool) -> 
     attributes = lib.new("primitive_attr", "primitive_attr_create")
     # With the library's own scratchpad, threads that share a primitive corrupt each other.
     lib.call("primitive_attr_set_scratchpad_mode", attributes, Setting.scratchpad_mode_user)
+    # Otherwise `ONEDNN_DEFAULT_FPMATH_MODE`, set for a framework, would lower our precision too.
+    lib.call("primitive_attr_set_fpmath_mode", attributes, Setting.fpmath_mode_strict)
     if is_scaled:  # By one number, which is an argument of each run.
         lib.call("primitive_attr_set_scales_mask", attributes, Arg.SRC, 0)
     if post_ops:
