@@ -4,8 +4,12 @@ Only the names in `__all__` are public, with those of `policies`, `bench`, `torc
 `observe.metrics`.
 """
 
-from primitive_cache import old_paths
+import sys
+
+from primitive_cache import startup
 from primitive_cache.accounting import memory
+from primitive_cache.caching import context as _context
+from primitive_cache.caching import ledger as _ledger
 from primitive_cache.caching.cache import PrimitiveCache
 from primitive_cache.caching.context import entries, set_default, stats, use
 from primitive_cache.caching.memoize import cached
@@ -70,7 +74,9 @@ from primitive_cache.ops.pooling import (
 from primitive_cache.ops.reduction import max, mean, sum
 from primitive_cache.ops.resampling import interpolate
 
-old_paths.install(__name__)
+_context.start = startup.start
+# Results of `stats()` that were pickled with release e5c9e04 name this module.
+sys.modules[f"{__name__}.ledger"] = _ledger
 
 __all__ = [
     "Conv1d",

@@ -27,10 +27,12 @@ class Rank(Enum):
     """The order in which locks are taken, by a fork and by any thread that needs several."""
 
     CAPTURE = auto()
+    GRAPH = auto()
     STARTUP = auto()
     LIBRARY = auto()
     NATIVE_CODE = auto()
     CACHE = auto()
+    WEIGHTS = auto()
     ACCOUNTING = auto()
 
 

@@ -7,10 +7,13 @@ command line never does, so the variables cannot touch the files that a command 
 from __future__ import annotations
 
 import logging
+from typing import TYPE_CHECKING
 
-from primitive_cache import envconfig
 from primitive_cache.caching import context
 from primitive_cache.caching.store import Store
+
+if TYPE_CHECKING:
+    from primitive_cache.envconfig import FileSettings
 
 # A file that cannot be used must not stop a service from starting, so such problems are logged.
 _log = logging.getLogger("primitive_cache")
@@ -19,6 +22,8 @@ _is_under_way = False
 
 def start(needs_default: bool) -> None:
     """A program that brings its own cache does not need the default, nor valid settings for it."""
+    from primitive_cache import envconfig
+
     global _is_under_way
     if needs_default:
         _default()
@@ -39,6 +44,8 @@ def start(needs_default: bool) -> None:
 
 
 def _default() -> Store:
+    from primitive_cache import envconfig
+
     if context.default is None:
         store = Store(**envconfig.cache_settings().arguments)
         context.default = context.default or store  # `set_default` may have come between.
@@ -54,7 +61,7 @@ def _warm(store: Store, path: str) -> None:
     warmup.warm(store, warmup.matching(path), complain, complain)
 
 
-def _observe(files: envconfig.FileSettings) -> None:
+def _observe(files: FileSettings) -> None:
     if not (files.record or files.profile):
         return
     from primitive_cache.observe.profiler import Profiler

@@ -1,6 +1,7 @@
 """The package's shape: imports, the wheel and the docs."""
 
 import ast
+import graphlib
 import re
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ LAYERS = [
     ["__main__", "__init__"],
     ["bench"],
     ["torch"],
-    ["startup", "old_paths"],
+    ["startup"],
     ["observe"],
     ["recordings"],
     ["graph"],
@@ -29,8 +30,6 @@ LAYERS = [
     ["forking", "errors"],
 ]
 RANKS = {part: rank for rank, row in enumerate(LAYERS) for part in row}
-# The first use of the cache starts a warm start, which needs the operators.
-UPWARD = {("caching/context", "startup")}
 SOURCES = [
     path
     for folder in ("primitive_cache", "bench", "policies", "envconfig")
@@ -57,8 +56,56 @@ def test_imports_point_one_way():
             package, *inside = name.split(".")
             assert package not in ("bench", "policies", "envconfig"), f"{path} imports {name} bare"
             if package == "primitive_cache" and inside and inside[0] not in (part, *pc.__all__):
-                is_downward = RANKS[inside[0]] > RANKS[part]
-                assert is_downward or (module, inside[0]) in UPWARD, f"{path} imports {name}"
+                assert RANKS[inside[0]] > RANKS[part], f"{path} imports {name}"
+
+
+def name_of(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    parts = parts if parts[0] == "primitive_cache" else ("primitive_cache", *parts)
+    return ".".join(parts).removesuffix(".__init__")
+
+
+def test_no_modules_import_each_other():
+    paths = {name_of(path): path for path in SOURCES}
+    needs = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) >= len(paths) > 200
+
+
+SAVED_FIELDS = {
+    "_scriptable",
+    "_layers",
+    "_has_warned",
+    "_fusions",
+    "_fallbacks",
+}  # Our own, of old.
+ADAPTER = [path for path in SOURCES if ROOT / "primitive_cache/torch" in path.parents]
+
+
+def private_names(path):
+    """Yield each attribute or string with a part that starts with one underscore."""
+    tree = ast.parse(path.read_text())
+    documented = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield from re.findall(r"^_[a-zA-Z]\w*", node.attr)
+        elif isinstance(node, ast.Constant) and id(node) not in documented:
+            yield from re.findall(r"(?:^|[.:])(_[a-zA-Z]\w*)", str(node.value))
+        elif isinstance(node, ast.ImportFrom):
+            words = " ".join([node.module, *(alias.name for alias in node.names)])
+            yield from re.findall(r"\b_[a-zA-Z]\w*", words)
+
+
+def test_the_adapter_uses_few_private_names_and_keeps_dynamo_in_one_folder():
+    text = "".join(path.read_text() for path in ADAPTER)
+    own = set(re.findall(r"(?:def |self\.)(_\w+)", text)) | {"_primitive_cache_summary"}
+    used = {name for path in ADAPTER for name in private_names(path)} - own - SAVED_FIELDS
+    assert 20 < len(used) <= 30, sorted(used)
+    for path in SOURCES:
+        assert "unittest" not in {name.partition(".")[0] for name in imports(path)}, path
+        assert "torch._dynamo" not in path.read_text() or path.parent.name == "capture", path
 
 
 def test_no_module_shadows_a_public_function():

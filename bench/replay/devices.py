@@ -12,6 +12,7 @@ import numpy as np
 
 from primitive_cache import limits
 from primitive_cache.backends.lookup import BACKENDS
+from primitive_cache.backends.onednn.arena import Lease
 from primitive_cache.backends.onednn.plan import address, aligned_bytes
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.bench.replay import as_operator, rebuild
@@ -43,14 +44,16 @@ class _Graph:
         self.nbytes = max(
             *(t.span * t.itemsize for t in (*plan.inputs.values(), *plan.outputs.values())),
             *(packing.nbytes for _, packing, _ in plan.wanted.each if packing),
-            *(4 * prod(shape) for shape, _ in weights),
+            *(4 * prod(shape) for shape, *_ in weights),
         )
 
     def run(self, inputs: list[int], output: int) -> None:
         plan = self._entry.plan
         given = [*inputs[1:], *[output] * len(plan.outputs)]
+        lease = Lease()
         with suppress(RefusalError):  # Ones may grow huge, or make flat rows.
-            plan.schedule.run(given, inputs[:1] * len(plan.wanted.each), None)
+            plan.schedule.run(given, inputs[:1] * len(plan.wanted.each), None, lease)
+        lease.end()
 
 
 class Cpu:

@@ -34,6 +34,7 @@ def _run(a: argparse.Namespace) -> None:
         operators.tiny()
         operators.convolutions()
         operators.linear()
+        operators.nan_scans()
     elif a.suite in ("shapes", "attention"):
         from primitive_cache.bench.speed import shapes
 

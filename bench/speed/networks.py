@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 import runpy
 from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
-from unittest import mock
 
 import numpy as np
 import torch
@@ -76,10 +76,8 @@ def memory(sizes: Sizes, names: Sequence[str], count: int) -> None:
             ("with freeze=True", "freeze", "1024"),
             ("eager, oneDNN's cache off", "eager", "0"),
         ):
-            with (
-                mock.patch.dict("os.environ", ONEDNN_PRIMITIVE_CACHE_CAPACITY=capacity),
-                pool(1) as worker,
-            ):
+            os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = capacity  # The worker inherits it.
+            with pool(1) as worker:
                 *figures, entries = worker.submit(_memory, name, variant, shapes).result()
             rows.append((label, *map(mebibytes, figures), str(entries)))
         header = (

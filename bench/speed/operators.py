@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from functools import partial
 from statistics import geometric_mean
 from typing import Any
@@ -15,6 +16,7 @@ import primitive_cache as pc
 from primitive_cache.bench.speed.timing import race, show
 from primitive_cache.bench.text import seconds
 from primitive_cache.caching.cache import store_of
+from primitive_cache.dispatch.call import run, run_layer
 
 
 def _random(*shape: int) -> Any:
@@ -105,3 +107,24 @@ def convolutions() -> None:
         rows.append((name, "", *(f"{pick(r):.2f}" for r in zip(*ratios, strict=True)), ""))
     header = "shape", "ours", "x PyTorch", "x its channels-last", "both from NCHW", "code"
     show("ResNet-50's convolutions at batch 1", header, rows)
+
+
+def nan_scans() -> None:
+    """Time each operator that scans for NaN beside its own kernel alone."""
+    maps = _random(1, 56, 56, 64).transpose(0, 3, 1, 2)
+    cases: list[tuple[str, Callable[[], object], Callable[[], object]]] = []
+    for name, x in (("64 numbers", _random(64)), ("64 maps of 56x56", maps)):
+        cases.append((f"relu, {name}", partial(pc.relu, x), partial(run, "unary", ("relu",), (x,))))
+    pooling = "max_pool", (2, 3, 2, 1, 1, False), (maps,)
+    cases.append(
+        ("max_pool2d, 3x3 on those", partial(pc.max_pool2d, maps, 3, 2, 1), partial(run, *pooling))
+    )
+    for kernel in (3, 1):
+        layer = pc.Conv2d(_random(64, 64, kernel, kernel), padding="same", activation="relu")
+        bare = partial(run_layer, layer._weights, maps)
+        cases.append((f"Conv2d with relu, {kernel}x{kernel} on those", partial(layer, maps), bare))
+    rows = []
+    for name, *rivals in cases:
+        whole, kernel_alone = race(*rivals, seconds=0.5)
+        rows.append((name, seconds(whole), seconds(kernel_alone), f"{whole / kernel_alone:.2f}"))
+    show("The scan for NaN", ("call", "with it", "without", "ratio of times"), rows)

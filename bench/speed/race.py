@@ -27,6 +27,7 @@ from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.bench.speed.timing import show
 from primitive_cache.bench.text import mebibytes, seconds
 from primitive_cache.bench.workers import pool
+from primitive_cache.torch.capture import private_api
 
 _TURNS = 20
 _HEADER = (
@@ -69,7 +70,7 @@ def _load(name: str, variant: str, folder: str) -> int:
 
 def _captures(variant: str) -> int:
     is_plain = variant in ("eager", "layers", *rivals.SESSIONS)
-    return 0 if is_plain else torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return 0 if is_plain else private_api.count_graphs()
 
 
 def _answer(name: str, variant: str, turn: Sequence[Any]) -> tuple[list[_Answer], int]:

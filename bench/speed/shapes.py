@@ -10,7 +10,6 @@ from itertools import product
 from statistics import geometric_mean, median
 from time import perf_counter
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -168,7 +167,8 @@ def misses() -> None:
     names += "primitive_create", "memory_desc_create_with_strides"
     with ExitStack() as stack:
         for dll, name in product((lib.dll, lib.quick), (f"dnnl_{name}" for name in names)):
-            stack.enter_context(mock.patch.object(dll, name, partial(timed, getattr(dll, name))))
+            stack.callback(setattr, dll, name, function := getattr(dll, name))
+            setattr(dll, name, partial(timed, function))
         for name, layer, make in (
             (
                 "Conv2d 3x3, 64",

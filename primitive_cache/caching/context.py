@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -13,7 +13,9 @@ from primitive_cache.caching.store import Store
 
 _chosen: ContextVar[Store] = ContextVar("primitive_cache")
 
-#: `startup` sets these two.
+#: The package's root sets this to `startup.start`, which needs the operators, which need this file.
+start: Callable[[bool], object] = bool
+#: That function sets these two.
 default: Store | None = None
 is_started = False
 # Other threads wait here, so that they find the cache warm and their lookups are recorded. So does
@@ -25,10 +27,7 @@ def current() -> Store:
     store = _chosen.get(default)
     if store is None or not is_started:
         with _starting:
-            # The one import that points upward: a warm start needs the operators, which need this.
-            from primitive_cache import startup
-
-            startup.start(needs_default=store is None)
+            start(store is None)
         store = _chosen.get(default)
         assert store is not None
     return store

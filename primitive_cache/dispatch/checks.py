@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from primitive_cache.errors import InputError
 from primitive_cache.ir.activations import ACTIVATIONS, Activation
 from primitive_cache.ir.tensors import Dims, Tensor
 
@@ -26,7 +27,7 @@ def integer(name: str, value: Any, least: int = -_LARGEST) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not least <= value <= _LARGEST:
-        raise ValueError(f"{name} must be between {least} and {_LARGEST}, not {value}")
+        raise InputError(f"{name} must be between {least} and {_LARGEST}, not {value}")
     return operator.index(value)
 
 
@@ -39,7 +40,7 @@ def per_axis(name: str, value: Any, count: int, least: int) -> Dims:
     """Read one integer for all spatial axes, or one for each."""
     values = integers(name, value, least)
     if len(values) not in (1, count):
-        raise ValueError(f"{name} must be one integer or {count}, not {value!r}")
+        raise InputError(f"{name} must be one integer or {count}, not {value!r}")
     return values * (count // len(values))
 
 
@@ -47,9 +48,9 @@ def number(name: str, value: Any, least: float = -math.inf) -> float:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if math.isnan(value):
-        raise ValueError(f"{name} must not be NaN")
+        raise InputError(f"{name} must not be NaN")
     if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
+        raise InputError(f"{name} must be at least {least}, not {value}")
     return float(value)
 
 
@@ -62,39 +63,39 @@ def flag(name: str, value: Any) -> bool:
 def axis(name: str, value: Any, ndim: int) -> int:
     index, count = integer(name, value), max(ndim, 1)
     if not -count <= index < count:
-        raise ValueError(f"{name}={index} is out of range for an input with {ndim} dimensions")
+        raise InputError(f"{name}={index} is out of range for an input with {ndim} dimensions")
     return index % count
 
 
 def shaped(name: str, tensor: Tensor | None, shape: Dims) -> None:
     if tensor is not None and tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, not {tensor.shape}")
+        raise InputError(f"{name} must have shape {shape}, not {tensor.shape}")
 
 
 def broadcast(first: Dims, second: Dims, message: str) -> Dims:
     rank = max(len(first), len(second))
     pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (first, second)), strict=True))
     if any(a != b and 1 not in (a, b) for a, b in pairs):
-        raise ValueError(message)
+        raise InputError(message)
     return tuple(b if a == 1 else a for a, b in pairs)
 
 
 def batched(name: str, tensor: Tensor, spatial: int) -> Tensor:
     """Return feature maps with their batch axis, which users may leave out."""
     if tensor.ndim not in (spatial + 1, spatial + 2):
-        raise ValueError(
+        raise InputError(
             f"{name} must have {spatial + 2} dimensions (batch, channels and {spatial} spatial), "
             f"or {spatial + 1} without the batch, but its shape is {tensor.shape}"
         )
     if 0 in tensor.shape[-spatial:]:
-        raise ValueError(f"{name} has an empty spatial axis: its shape is {tensor.shape}")
+        raise InputError(f"{name} has an empty spatial axis: its shape is {tensor.shape}")
     return tensor.insert(0, spatial + 2 - tensor.ndim)
 
 
 def mask(value: Any) -> list[bool]:
     """Read which of the gradients for input, weight and bias are wanted."""
     if not isinstance(value, tuple | list) or len(value) != 3:
-        raise ValueError(f"output_mask must hold three booleans, not {value!r}")
+        raise InputError(f"output_mask must hold three booleans, not {value!r}")
     return [flag("output_mask", wanted) for wanted in value]
 
 
@@ -102,10 +103,10 @@ def read_activation(spec: Any) -> Activation:
     """Read a name, or a tuple of a name and its parameters."""
     name, *given = spec if isinstance(spec, tuple) and spec else (spec,)
     if not isinstance(name, str) or name not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {spec!r}")
+        raise InputError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {spec!r}")
     defaults = ACTIVATIONS[name]
     if len(given) > len(defaults):
-        raise ValueError(f"activation {name!r} takes {len(defaults)} parameters, not {len(given)}")
+        raise InputError(f"activation {name!r} takes {len(defaults)} parameters, not {len(given)}")
     values = list(defaults.values())
     for index, (parameter, value) in enumerate(zip(defaults, given, strict=False)):
         if value is not None:

@@ -11,7 +11,7 @@ from primitive_cache.backends.lookup import backend_for
 from primitive_cache.backends.protocol import Backend, Plan, Supply
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.rules import OPERATORS, Operator, Output
-from primitive_cache.errors import UnsupportedError
+from primitive_cache.errors import InputError, UnsupportedError
 from primitive_cache.ir import dtypes
 from primitive_cache.ir.descriptors import Descriptor, Fill
 from primitive_cache.ir.key import Key, Operand
@@ -82,7 +82,7 @@ def describe(key: Key) -> Described:
             )
         stored = tensor.unbroadcast() if 0 in tensor.strides else tensor
         if slot == OUTPUT and stored.size < tensor.size:
-            raise ValueError("out is a broadcast view, in which elements share their memory")
+            raise InputError("out is a broadcast view, in which elements share their memory")
         read = stored if operator.broadcasts else tensor
         is_taken = read.is_regular and (operator.takes is None or operator.takes(tensor))
         if not is_taken or read.span * read.itemsize > backend.max_bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+from primitive_cache.errors import InputError
 from primitive_cache.ir.descriptors import Descriptor
 from primitive_cache.ir.dtypes import DTYPES
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, dense_strides
@@ -81,7 +82,7 @@ class Output:
 
     def __call__(self, shape: Dims, order: Iterable[int] | None = None) -> Tensor:
         if self._given is not None and self._given.shape != shape:
-            raise ValueError(f"out must have shape {shape}, not {self._given.shape}")
+            raise InputError(f"out must have shape {shape}, not {self._given.shape}")
         fresh = Tensor(shape, dense_strides(shape, order), self._dtype, OUTPUT)
         self.limit("the result", fresh.size)
         self.tensor = self._given or fresh
@@ -89,7 +90,7 @@ class Output:
 
     def limit(self, what: str, elements: int) -> None:
         if (nbytes := elements * DTYPES[self._dtype].itemsize) > self._max_bytes:
-            raise ValueError(
+            raise InputError(
                 f"{what} takes {nbytes:,} bytes, above the limit of {self._max_bytes:,} per array: "
                 "split the work into parts"
             )

@@ -19,6 +19,7 @@ from primitive_cache.dispatch.checks import plain
 from primitive_cache.dispatch.rules import OPERATORS, Operator
 from primitive_cache.dispatch.sharing import CacheSupply
 from primitive_cache.dispatch.weights import Weights
+from primitive_cache.errors import InputError
 from primitive_cache.ir.key import Key, Operand
 from primitive_cache.ir.tensors import WEIGHT_SLOT
 
@@ -112,7 +113,7 @@ def _mixed(name: str, device: str, other_name: str, other_device: str) -> ValueE
 def _writable(out: object, other_name: str, device: str) -> Array:
     target = None if isinstance(out, np.generic) else arrays.adopt("out", out)
     if target is None or (type(target) is np.ndarray and not target.flags.writeable):
-        raise ValueError("out is read-only")
+        raise InputError("out is read-only")
     if (here := arrays.device_of(target)) != device:
         raise _mixed("out", here, other_name, device)
     return target

@@ -45,11 +45,10 @@ class Weights:
             if self.on_cpu and identity == self._identity:
                 self.pack(packing)
 
-    def for_row_major_results(self) -> Weights:
+    def with_options(self, **options: Any) -> Weights:
         """Return the same weights, and the same packed copies, for another kind of call."""
         other = copy.copy(self)
-        if isinstance(self.options, ConvolutionOptions):
-            other.options = self.options._replace(row_major=True)
+        other.options = self.options._replace(**options)
         return other
 
     def for_call(self, packing: Packing | Packings) -> Packed:
@@ -72,8 +71,11 @@ class Weights:
         if isinstance(packing, Packings):
             packed = _Several({one.name: self.pack(one).array for one in packing.each})
         else:
-            packed = packing.pack(self.weight)
+            packed = self.make(packing)
         return self.packed.setdefault(packing.name, packed)
+
+    def make(self, packing: Packing) -> Packed:
+        return packing.pack(self.weight)
 
 
 _alive: weakref.WeakKeyDictionary[Weights, None] = weakref.WeakKeyDictionary()

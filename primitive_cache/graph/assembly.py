@@ -1,8 +1,7 @@
-"""A schedule under construction: its slots, its steps, and where its results lie in the block."""
+"""A schedule under construction: its slots, its steps, and where its results lie in the arena."""
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -13,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from primitive_cache.backends.assembly import ALIGNMENT
+from primitive_cache.backends.onednn.addresses import array_at
 from primitive_cache.backends.onednn.backend import OneDnn, compile_exact
-from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.schedule import Action, Frame, Run, Schedule
 from primitive_cache.backends.onednn.tiled import compile_tile
 from primitive_cache.backends.protocol import Packing, Shared, Supply
-from primitive_cache.graph import bounds
+from primitive_cache.errors import InputError
+from primitive_cache.graph.bounds import Check
 from primitive_cache.graph.weights import Wanted
 from primitive_cache.ir import tiles
 from primitive_cache.ir.descriptors import BlockedConvolution, Convolution, Copy, Descriptor, Linear
@@ -69,6 +69,7 @@ class Mark(NamedTuple):
     steps: int
     work: float
     loss: float
+    patched: int
 
 
 class Assembly:
@@ -79,6 +80,8 @@ class Assembly:
         #: The microseconds that a call's products take, and that it loses beside an exact plan.
         self.work = self.loss = 0.0
         self.parts: set[object] = set()
+        #: The convolutions that run by Winograd's method.
+        self.patched = 0
         #: The bytes of what is no part.
         self.held_bytes = 0
         self._private: dict[Descriptor, OneDnnPlan] = {}
@@ -86,9 +89,9 @@ class Assembly:
         self._steps: list[Run | Action] = []
         self._slots = 0
         self._given: list[int] = []
-        #: For each slot in the block: its bytes, and the first and last step that uses it.
+        #: For each slot in the arena: its bytes, and the first and last step that uses it.
         self._lives: dict[int, list[int]] = {}
-        self._weights: dict[int, tuple[int, float | None]] = {}
+        self._weights: dict[int, tuple[int, Check | None]] = {}
         self._layouts: dict[tuple[int, str | None], tuple[int, Packing | None]] = {}
 
     def part(self, key: Hashable, create: Callable[[], Shared]) -> Shared:
@@ -116,9 +119,9 @@ class Assembly:
         self._given.append((tensor := self._new(*like[:3])).slot)
         return tensor
 
-    def weight(self, shape: Dims, dtype: str, least: float | None) -> Tensor:
+    def weight(self, shape: Dims, dtype: str, check: Check | None) -> Tensor:
         tensor = self._new(shape, _weight_strides(shape, dtype), dtype)
-        self._weights[tensor.slot] = len(self._weights), least
+        self._weights[tensor.slot] = len(self._weights), check
         return tensor
 
     def temporary(self, like: Tensor, order: Iterable[int] | None = None) -> Tensor:
@@ -194,7 +197,7 @@ class Assembly:
             places.append((self._use(t), t.offset and t.offset * t.itemsize) if is_plain else None)
         if is_packed:
             if not self.is_weight(weight) or weight.offset:
-                raise ValueError("a product's weight must be one of the graph's weights")
+                raise InputError("a product's weight must be one of the graph's weights")
             self.work += weight.size * (dst.size // weight.shape[0]) / PRODUCTS_PER_MICROSECOND
         for plan, shifts in pieces:
             own = places.copy()
@@ -249,7 +252,7 @@ class Assembly:
         return dense
 
     def mark(self) -> Mark:
-        return Mark(self._slots, len(self._steps), self.work, self.loss)
+        return Mark(self._slots, len(self._steps), self.work, self.loss, self.patched)
 
     def form_of(self, tensor: Tensor) -> object:
         """Return all that steps on a tensor depend on, but for its slot."""
@@ -260,14 +263,15 @@ class Assembly:
         steps, fresh = self._steps[since.steps :], range(since.slots, self._slots)
         work, loss, result = self.work - since.work, self.loss - since.loss, dst.slot
         lives = [(slot, *life) for slot, life in self._lives.items() if life[2] >= since.steps]
-        weights = [(slot, least) for slot, (_, least) in self._weights.items() if slot in fresh]
+        weights = [(slot, check) for slot, (_, check) in self._weights.items() if slot in fresh]
         layouts = [(*key, *layout) for key, layout in self._layouts.items()]
+        self.patched += times * (self.patched - since.patched)
         for _ in range(times):
             moved = [*range(since.slots), *range(self._slots, self._slots + len(fresh))]
             moved[src.slot], later = result, len(self._steps) - since.steps
             self._slots += len(fresh)
-            for slot, least in weights:
-                self._weights[moved[slot]] = len(self._weights), least
+            for slot, check in weights:
+                self._weights[moved[slot]] = len(self._weights), check
             for original, name, slot, packing in layouts:
                 if original in fresh:
                     self._layouts[moved[original], name] = moved[slot], packing
@@ -281,31 +285,29 @@ class Assembly:
         return dst._replace(slot=result)
 
     def finish(self) -> tuple[Schedule, Wanted]:
-        offsets, block_bytes = _arranged(self._lives)
-        each, slots, most = [], [], math.inf
+        offsets, arena_bytes = _arranged(self._lives)
+        each, slots = [], []
         for (original, _), (slot, packing) in self._layouts.items():
-            index, least = self._weights[original]
-            bound = -math.inf if least is None else least
-            each.append((index, packing, bound) if packing else _shared((index, None, bound)))
+            index, check = self._weights[original]
+            each.append((index, packing, check) if packing else _shared((index, None, check)))
             slots.append(slot)
-            most = most if least is None else bounds.MOST
         name = sys.intern(repr([(index, p and p.name) for index, p, _ in each]))
         schedule = Schedule(
-            self._steps, self._slots, self._given, slots, offsets, block_bytes, self.work
+            self._steps, self._slots, self._given, slots, offsets, arena_bytes, self.work
         )
-        return schedule, Wanted(name, each, most)
+        return schedule, Wanted(name, each)
 
 
 def _limited(nbytes: int) -> int:
     if not 0 < nbytes <= OneDnn.max_bytes:
-        raise ValueError("a tensor is empty, or takes 2 GiB or more")
+        raise InputError("a tensor is empty, or takes 2 GiB or more")
     return nbytes
 
 
 @lru_cache(1024)
 def _weight_strides(shape: Dims, dtype: str) -> Dims:
     if not all(type(size) is int and size > 0 for size in shape):
-        raise ValueError(f"no weight has the shape {shape}")
+        raise InputError(f"no weight has the shape {shape}")
     _limited(Tensor(shape, (), dtype).nbytes)
     return dense_strides(shape)
 

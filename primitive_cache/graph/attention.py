@@ -7,12 +7,13 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from primitive_cache.backends.onednn.addresses import array_at
 from primitive_cache.backends.onednn.attention import BlockedAttention, clear_blind_rows
 from primitive_cache.backends.onednn.backend import OneDnn
-from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.schedule import Frame, Place
 from primitive_cache.dispatch.rules import OPERATORS, Output
 from primitive_cache.errors import UnsupportedError
+from primitive_cache.graph import bounds
 from primitive_cache.graph.assembly import in_slots
 from primitive_cache.graph.layouts import Layouts, Value, Values
 from primitive_cache.ir.descriptors import Attention
@@ -20,6 +21,7 @@ from primitive_cache.ir.tensors import OUTPUT, Tensor
 from primitive_cache.ir.tiles import OWN_TILE
 
 _MOST_DIRECT_SCORES = 1 << 18
+_FAR_FROM_OVERFLOW = 1e16  # For the product of a query and a key.
 _BLOCKED_LOSS = 60  # The microseconds that a call in blocks loses, on short inputs.
 
 
@@ -38,12 +40,12 @@ def attention(a: Layouts, values: Values, *options: Any) -> Value:
     dst = a.like(result)
     if isinstance(plan, BlockedAttention):
         places = [(t.slot, t.offset * t.itemsize) if t else (0, 0) for t in (*inputs, dst)]
-        a.act(partial(_attend, plan, places), *inputs, dst)
+        a.act(partial(_attend, plan, places, inputs), *inputs, dst)
         a.loss += _BLOCKED_LOSS * _is_short(d)
         return Value(dst)
     a.run(plan, inputs, dst)
-    if mask := inputs[3]:
-        a.act(partial(_clear, dst, mask), dst, mask)
+    if inputs[3]:
+        a.act(partial(_clear, dst, inputs), dst, *inputs)
     return Value(dst)
 
 
@@ -73,9 +75,17 @@ def _is_tiny(d: Attention) -> bool:
     return queries == d.key.shape[-2] and batch * queries <= OWN_TILE
 
 
-def _attend(plan: BlockedAttention, places: list[Place], frame: Frame) -> None:
-    plan.run([frame.addresses[slot] + offset for slot, offset in places])
+def _attend(plan: BlockedAttention, places: list[Place], inputs: Values, frame: Frame) -> None:
+    if plan.run([frame.addresses[slot] + offset for slot, offset in places]):
+        _require_finite(inputs[:3], frame)
 
 
-def _clear(dst: Tensor, mask: Tensor, frame: Frame) -> None:
-    clear_blind_rows(array_at(frame.addresses, dst), array_at(frame.addresses, mask))
+def _clear(dst: Tensor, inputs: Values, frame: Frame) -> None:
+    if clear_blind_rows(array_at(frame.addresses, dst), array_at(frame.addresses, inputs[3])):
+        _require_finite(inputs[:3], frame)
+
+
+def _require_finite(tensors: list[Tensor], frame: Frame) -> None:
+    """A query that sees no key has got zeros, where PyTorch would pass a NaN on to it."""
+    for tensor in tensors:
+        bounds.enforce(bounds.Check(_FAR_FROM_OVERFLOW), array_at(frame.addresses, tensor))

@@ -8,11 +8,14 @@ all past the extent is filled for it.
 from __future__ import annotations
 
 import functools
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
-from primitive_cache.backends.onednn.block import array_at
+from primitive_cache.backends.onednn.addresses import array_at
 from primitive_cache.backends.onednn.schedule import Frame
+from primitive_cache.errors import RefusalError
+from primitive_cache.graph import bounds
 from primitive_cache.graph.nodes import Row, patches_of, rows_of
 from primitive_cache.ir import winograd
 from primitive_cache.ir.key import Geometry
@@ -129,6 +132,16 @@ def fill_border(padded: Tensor, extent: int, depth: Dims, value: float, frame: F
     if (height, width) != padded.shape[2:]:
         array = array_at(frame.addresses, padded)
         array[..., height : height + depth[0], :] = array[..., width : width + depth[1]] = value
+
+
+def enforce(check: bounds.Check, padded: Tensor, extent: int, frame: Frame) -> None:
+    """Whole maps are faster to scan. If they are within bounds, so are their true parts."""
+    array = array_at(frame.addresses, padded)
+    if not check.is_elu:
+        with suppress(RefusalError):
+            return bounds.enforce(check, array)
+    height, width = frame.sizes.extents[extent]
+    return bounds.enforce(check, array[..., :height, :width])
 
 
 def write_growth(factor: Tensor, extent: int, area: int, frame: Frame) -> None:

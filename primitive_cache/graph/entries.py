@@ -9,18 +9,18 @@ from math import prod
 from time import perf_counter
 from typing import Any
 
+from primitive_cache.backends.onednn.arena import Lease
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.caching.context import current
 from primitive_cache.caching.events import listeners
 from primitive_cache.caching.store import Store
 from primitive_cache.dispatch.sharing import CacheSupply, promote
-from primitive_cache.errors import RefusalError, UnsupportedError
+from primitive_cache.errors import InputError, RefusalError, UnsupportedError
 from primitive_cache.graph import buckets
 from primitive_cache.graph.assembly import CREATION, PRODUCTS_PER_MICROSECOND
 from primitive_cache.graph.nodes import OPERATOR, rows_of, rows_with
 from primitive_cache.graph.planning import Planner
-from primitive_cache.graph.weights import Reader, Weights
 from primitive_cache.ir.key import Key
 from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
 from primitive_cache.ir.tiles import round_up
@@ -52,6 +52,8 @@ class Plan:
             self.schedule.bind_at_once()
         self.inputs = {n: t for n, t in planner.ends.items() if rows[n].op == "input"}
         self.outputs = {n: t for n, t in planner.ends.items() if rows[n].op == "output"}
+        #: The convolutions that run by Winograd's method.
+        self.patched = planner.patched
         self.parts, self.work, self.loss = len(planner.parts), planner.work, planner.loss
         self.nbytes = self.schedule.nbytes + planner.held_bytes
 
@@ -68,7 +70,7 @@ class Entry:
         self.nbytes = _ENTRY_BYTES
         varies = supply.varies(text, hash(key.options[1:]))
         if varies := varies or (supply.may_share() and _has_many_tiles(text)):
-            with suppress(ValueError, UnsupportedError):
+            with suppress(InputError, UnsupportedError):
                 self._share(text, forms, sizes, supply)
         if self._sizes is None:
             self.plan = plan = Plan(text, forms, sizes, supply, is_exact=not varies)
@@ -105,16 +107,13 @@ class Entry:
         growth = prod(_rounded(first, bits).shape[2:]) / prod(first.shape[2:]) - 1
         self._earning = min(creation / (work * growth + 10 * maps.filters), _MOST_CALLS)
 
-    def run(self, addresses: Sequence[int], weights: Weights, read: Reader) -> None:
-        """`addresses` are those of the inputs that are not None, then of room for the `results`."""
-        plan, start = self.plan, perf_counter() if listeners else 0.0
-        try:
-            packed = weights.addresses[plan.wanted.name]
-        except KeyError:
-            packed = weights.make(plan.wanted, read)
-        if packed is None:
-            raise RefusalError("a weight is NaN, infinite or huge")
-        plan.schedule.run(addresses, packed, self._sizes)
+    def run(self, addresses: Sequence[int], weights: Sequence[int], lease: Lease) -> None:
+        """`addresses` are those of the inputs that are not None, then of room for the `results`.
+
+        `weights` are the addresses of what the plan has as `wanted`.
+        """
+        start = perf_counter() if listeners else 0.0
+        self.plan.schedule.run(addresses, weights, self._sizes, lease)
         if start:
             end = perf_counter()
             for listener in tuple(listeners):
@@ -130,7 +129,7 @@ def rebuilt(key: Key, supply: Supply) -> Entry:
     try:
         return Entry(key, supply)
     except (AttributeError, StopIteration, AssertionError):
-        raise ValueError("a graph's rows do not fit together") from None
+        raise InputError("a graph's rows do not fit together") from None
 
 
 @functools.lru_cache(256)
@@ -162,7 +161,7 @@ def _create(store: Store, key: Key) -> Entry:
     supply = CacheSupply(store, key)
     try:
         return store.create(key, lambda: Entry(key, supply), _nbytes, parts=supply.parts)
-    except (ValueError, UnsupportedError) as error:  # The rules and oneDNN refuse with these.
+    except (InputError, UnsupportedError) as error:  # The rules and oneDNN refuse with these.
         raise RefusalError(f"no plan takes these shapes ({error})") from None
 
 

@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from primitive_cache.backends.onednn.addresses import array_at
 from primitive_cache.backends.onednn.backend import compile_exact
-from primitive_cache.backends.onednn.block import array_at
-from primitive_cache.backends.onednn.checks import is_flat, most_deviations
+from primitive_cache.backends.onednn.checks import is_sound, most_deviations
 from primitive_cache.backends.onednn.schedule import FLAT, Frame
 from primitive_cache.errors import RefusalError
 from primitive_cache.graph.assembly import Assembly
@@ -86,6 +86,6 @@ def _pool(
     with np.errstate(all="ignore"):
         means = (tiles[:, 0] * shares).sum((0, 2))[:, None]
         variances = ((tiles[:, 1] + (tiles[:, 0] - means) ** 2) * shares).sum((0, 2))[:, None]
-        if is_flat(means, variances, eps, _SQUARED_DEVIATIONS).any():
+        if not is_sound(means, variances, eps, _SQUARED_DEVIATIONS).all():
             raise RefusalError(FLAT)
         array_at(frame.addresses, pooled).reshape(2, groups, -1)[:] = means, variances

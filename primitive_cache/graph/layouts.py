@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.dispatch.rules import Output
+from primitive_cache.errors import InputError
 from primitive_cache.graph.assembly import (
     Assembly,
     in_slots,
@@ -84,7 +85,7 @@ class Layouts(Assembly, Supply):
             output = Output(forms[0].dtype, None, OneDnn.max_bytes)
             d = describe(output, *forms, *options)
             if not output.tensor.size or any(t and t.dtype != forms[0].dtype for t in forms):
-                raise ValueError("a result is empty, or the dtypes differ")
+                raise InputError("a result is empty, or the dtypes differ")
             known = self.known[key] = output.tensor, *self.pieces(d)
         result, pieces, loss = known
         dst = self.like(result)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
+from primitive_cache.errors import InputError
 from primitive_cache.ir import winograd
 from primitive_cache.ir.tensors import Dims
 from primitive_cache.ops.convolution import read_filter
@@ -86,6 +87,16 @@ def as_text(nodes: Sequence[Node]) -> str:
     return sys.intern(json.dumps(rows, separators=(",", ":")))
 
 
+def with_direct(text: str, filters: Collection[int | None]) -> str:
+    """Return a graph in which Winograd's method must leave the weights in these rows alone."""
+    if not filters:
+        return text
+    rows = json.loads(text)
+    for number in set(filters):
+        rows[number][2][2:] = [DIRECT]
+    return sys.intern(json.dumps(rows, separators=(",", ":")))
+
+
 def as_tuples(value: Any) -> Any:
     return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
@@ -95,7 +106,7 @@ def rows_of(text: str) -> tuple[Row, ...]:
     rows: list[Row] = []
     for op, distances, options in as_tuples(json.loads(text)):
         if not all(back is None or 0 < back <= len(rows) for back in distances):
-            raise ValueError("a row reads one that does not come before it")
+            raise InputError("a row reads one that does not come before it")
         rows.append(Row(op, tuple(back and len(rows) - back for back in distances), options))
     return tuple(rows)
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from math import isqrt, prod
+from typing import Any
+
+import numpy as np
 
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.lowering import avx2
@@ -13,6 +16,7 @@ from primitive_cache.ir import winograd
 from primitive_cache.ir.descriptors import Convolution, FromPoints, PointProducts, ToPoints
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor
 
+_LEAST_BIAS = 1e-5  # Over the norm of its filter, which is the result's scale for inputs near 1.
 _REGION_BYTES = 2 << 20
 _TALL = 4  # Rows of patches for each column. They lengthen the products of a transform across.
 _FEWEST_PATCHES = 128  # In a region, since each reads all weights.
@@ -24,6 +28,18 @@ _WIDE, _FEW_PATCHES, _FEW_WITH_AVX2 = 256 * 256, 8, 24
 # A transform across takes a small product for each column of patches. Many of those pay only for
 # more than this, in rows of patches times the weights for one point.
 _MANY_COLUMNS, _SHORT_ROW = 32, 32 << 10
+
+
+def hides_rounding(weight: Any, bias: Any) -> bool:
+    """Whether no output is 0 or tiny where the input is 0.
+
+    The plain convolution gives exactly the bias there, and Winograd's adds the rounding errors of
+    the whole patch. A model may test such a result for 0, or normalize it.
+    """
+    if bias is None:
+        return False
+    rows = weight.reshape(len(weight), -1)
+    return bool((np.abs(bias) >= _LEAST_BIAS * np.sqrt(np.einsum("oi,oi->o", rows, rows))).all())
 
 
 def pays(a: Assembly, d: Convolution, patch: Dims) -> bool:
@@ -56,6 +72,7 @@ def convolve(
     dst: Tensor,
 ) -> None:
     """The maps are dense and channels-last. `dst` holds the residual, if `d` has one."""
+    a.patched += 1
     weight = weight.like(weight.shape[:2])  # Once packed, it is such a matrix for each point.
     points, after = (patch[0] + 2, patch[1] + 2), d.epilogue
     most = max(_REGION_BYTES // (4 * prod(points) * max(weight.shape)), _FEWEST_PATCHES)

@@ -10,9 +10,12 @@ from math import prod
 from operator import eq
 from typing import Any
 
+from primitive_cache.backends.onednn.addresses import array_at
 from primitive_cache.backends.onednn.backend import OneDnn
+from primitive_cache.backends.onednn.schedule import Frame
 from primitive_cache.backends.protocol import Supply
 from primitive_cache.dispatch.rules import OPERATORS, Output
+from primitive_cache.errors import InputError
 from primitive_cache.graph import bounds, buckets, groups, products, views
 from primitive_cache.graph.assembly import Piece, in_slots, is_light_copy
 from primitive_cache.graph.attention import attention
@@ -25,7 +28,7 @@ from primitive_cache.ir import descriptors as ds
 from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last
 
-_LEAST_IN_PLACE = 1 << 20  # Bytes. A smaller tensor adds little to the block.
+_LEAST_IN_PLACE = 1 << 20  # Bytes. A smaller tensor adds little to the arena.
 
 
 class Planner(Layouts):
@@ -41,11 +44,8 @@ class Planner(Layouts):
         self._last_read: dict[int, int] = {}
 
     def plan(self, text: str, forms: Sequence[Tensor | None], sizes: Dims) -> None:
-        self._rows, self._watched, self._patches = (
-            rows_of(text),
-            bounds.watched(text),
-            patches_of(text),
-        )
+        self._rows, self._patches = rows_of(text), patches_of(text)
+        self._checks = bounds.checks_of(text)
         self._forms, self._sizes, self._values = iter(forms), sizes, list[Any]()
         self._results = {self._rows[number].inputs[0] for number in rows_with(text, "output")}
         self._last_use = last_uses(text)
@@ -76,11 +76,11 @@ class Planner(Layouts):
         values = self._values
         for self._number in range(len(values), end):
             self._row = row = self._rows[self._number]
-            least = self._watched.get(self._number)
+            check = self._checks.get(self._number)
             operands: Values = [None if n is None else values[n] for n in row.inputs]
             value: Value | None = None
             if row.op == "weight":
-                value = Value(self.weight(row.options[0], row.options[1], least))
+                value = Value(self.weight(row.options[0], row.options[1], check))
             elif row.op == "input":
                 value = self._input(next(self._forms))
             elif row.op == "output":
@@ -90,13 +90,17 @@ class Planner(Layouts):
             else:
                 self._fill_border(operands[0])
                 value = OPERATIONS[row.op](self, operands, *row.options)
-            if value and least is not None and row.op != "weight":
-                is_for_patches = bool(self._patches) and row.op == "input"
-                check = partial(bounds.check, value.tensor.unbroadcast(), least, is_for_patches)
-                self.act(check, value.tensor)
+            if value and check and row.op != "weight":
+                self._enforce(check, value)
             values.append(None)
             if value:
                 self._keep(self._number, value)
+
+    def _enforce(self, check: bounds.Check, value: Value) -> None:
+        if (extent := self._extent(self._number)) is None:
+            self.act(partial(_enforce, check, value.maps.unbroadcast()), value.tensor)
+        else:
+            self.act(partial(buckets.enforce, check, value.maps, extent), value.tensor)
 
     def _keep(self, number: int, value: Value) -> None:
         self._values[number], slot = value, value.tensor.slot
@@ -107,13 +111,13 @@ class Planner(Layouts):
 
     def _require_alike(self, *numbers: int | None) -> None:
         if len({self._extent(number) is None for number in numbers}) > 1:
-            raise ValueError("a map meets one that cannot be rounded up alike")
+            raise InputError("a map meets one that cannot be rounded up alike")
 
     def _input(self, form: Tensor | None) -> Value | None:
         if form is None:
             return None
         if min(form.strides, default=0) < 0:
-            raise ValueError("an input is reversed")
+            raise InputError("an input is reversed")
         tensor = self.ends[self._number] = self.given(form)
         if self._extent(self._number) is not None:
             tensor = self.temporary(form, form.order)
@@ -122,7 +126,7 @@ class Planner(Layouts):
 
     def _output(self, value: Value, order: Dims) -> None:
         if sorted(order) != list(range(value.tensor.ndim)):
-            raise ValueError(f"{order} is no order of {value.tensor.ndim} axes")
+            raise InputError(f"{order} is no order of {value.tensor.ndim} axes")
         tensor = self.plain(value, order)
         result = tensor.like(tensor.shape, order)
         if self._extent(self._number) is not None:
@@ -201,7 +205,7 @@ class Planner(Layouts):
             areas = [v.tensor.shape[-2:] for v in values]
             fits = prod(areas[extents.index(None)]) == 1 if None in extents else eq(*areas)
             if not fits or max(left.tensor.ndim, right.tensor.ndim) > 4:
-                raise ValueError("a map meets one that cannot be rounded up alike")
+                raise InputError("a map meets one that cannot be rounded up alike")
         if left.lanes == right.lanes > 0 and left.tensor.shape == right.tensor.shape:
             return Value(self.by_rule([Value(v.tensor) for v in values], kind).tensor, left.lanes)
         if not self.is_exact and self._number not in self._layers:
@@ -273,6 +277,10 @@ class Planner(Layouts):
         if self._maps and isinstance(d, ds.Convolution):
             d = replace(d, asked=None)  # Tiles would only multiply a bucket's primitives.
         return super().pieces(d)
+
+
+def _enforce(check: bounds.Check, tensor: Tensor, frame: Frame) -> None:
+    bounds.enforce(check, array_at(frame.addresses, tensor))
 
 
 def _unary(output: Output, src: Tensor, function: Activation) -> ds.Descriptor:

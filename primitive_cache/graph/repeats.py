@@ -16,9 +16,9 @@ def layers_of(text: str) -> range:
 
     Layers differ only in their weights. Each passes on the value of its last row, and no other.
     """
-    rows, watched, last_use = rows_of(text), bounds.watched(text), last_uses(text)
+    rows, checks, last_use = rows_of(text), bounds.checks_of(text), last_uses(text)
     kinds = [
-        n if op in ("input", "output") else (op, len(inputs), options, watched.get(n))
+        n if op in ("input", "output") else (op, len(inputs), options, checks.get(n))
         for n, (op, inputs, options) in enumerate(rows)
     ]
 

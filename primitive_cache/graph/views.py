@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from primitive_cache.errors import InputError
 from primitive_cache.ir.tensors import Dims, Tensor
 
 
@@ -19,7 +20,7 @@ def resolved(options: Any, sizes: Sequence[int]) -> Any:
 def reshaped(tensor: Tensor, shape: Dims) -> Tensor | None:
     """Return None if that needs a copy."""
     if prod(shape) != tensor.size or min(shape, default=1) < 1:
-        raise ValueError(f"a tensor of shape {tensor.shape} cannot have the shape {shape}")
+        raise InputError(f"a tensor of shape {tensor.shape} cannot have the shape {shape}")
     old = [axis for axis in zip(tensor.shape, tensor.strides, strict=True) if axis[0] > 1]
     strides, left, stride = [], 1, 1
     for size in reversed(shape):
@@ -38,11 +39,11 @@ def viewed(tensor: Tensor, op: str, options: tuple[Any, ...]) -> Tensor:
     if op == "expand":
         pairs = zip(reversed(tensor.shape), reversed(options[0]), strict=False)
         if len(options[0]) < tensor.ndim or any(n not in (1, wanted) for n, wanted in pairs):
-            raise ValueError(f"a tensor of shape {tensor.shape} cannot expand to {options[0]}")
+            raise InputError(f"a tensor of shape {tensor.shape} cannot expand to {options[0]}")
         return tensor.broadcast(options[0])
     if op == "permute":
         if sorted(options[0]) != list(range(tensor.ndim)):
-            raise ValueError(f"{options[0]} is no order of {tensor.ndim} axes")
+            raise InputError(f"{options[0]} is no order of {tensor.ndim} axes")
         return tensor.permute(options[0])
     axis = range(tensor.ndim)[options[0]]
     positions = range(tensor.shape[axis])
@@ -51,6 +52,6 @@ def viewed(tensor: Tensor, op: str, options: tuple[Any, ...]) -> Tensor:
         return kept.permute([other for other in range(tensor.ndim) if other != axis])
     positions = positions[slice(*options[1:])]
     if not positions or positions.step < 0:
-        raise ValueError("a slice is empty")
+        raise InputError("a slice is empty")
     length = positions[-1] - positions[0] + 1
     return tensor.narrow(axis, positions[0], length).step(axis, positions.step)

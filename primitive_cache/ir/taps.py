@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from primitive_cache.errors import InputError
+
 #: The most positions along one axis: each costs a call into the backend.
 MOST = 1 << 18
 
@@ -26,7 +28,7 @@ Taps = tuple[Tap, ...]
 def positions(count: int) -> range:
     """Return `range(count)`, if that is within the limit."""
     if count > MOST:
-        raise ValueError(
+        raise InputError(
             f"an output size of {count:,} is above the limit of {MOST:,} for this mode"
         )
     return range(count)

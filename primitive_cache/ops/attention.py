@@ -8,7 +8,7 @@ from primitive_cache.dispatch import checks
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.rules import Output, rule
-from primitive_cache.errors import UnsupportedError
+from primitive_cache.errors import InputError, UnsupportedError
 from primitive_cache.ir.descriptors import Attention, Descriptor, Fill
 from primitive_cache.ir.tensors import Dims, Tensor
 
@@ -18,10 +18,10 @@ _HEADS, _MASK = -3, 3
 def _group_size(query: Tensor, key: Tensor, value: Tensor) -> int:
     """Return how many heads of `query` share one of `key` and `value`."""
     if min(query.ndim, key.ndim, value.ndim) < 3:
-        raise ValueError("with enable_gqa, query, key and value must have an axis of heads")
+        raise InputError("with enable_gqa, query, key and value must have an axis of heads")
     heads, shared = query.shape[_HEADS], key.shape[_HEADS]
     if shared != value.shape[_HEADS] or not shared or heads % shared:
-        raise ValueError(
+        raise InputError(
             f"key and value have {shared} and {value.shape[_HEADS]} heads: those must be equal, "
             f"and divide the {heads} of query"
         )
@@ -31,11 +31,11 @@ def _group_size(query: Tensor, key: Tensor, value: Tensor) -> int:
 def _batch(query: Tensor, key: Tensor, value: Tensor, group: int) -> Dims:
     shapes = f"query, key and value have the shapes {query.shape}, {key.shape} and {value.shape}"
     if min(query.ndim, key.ndim, value.ndim) < 2:
-        raise ValueError(f"{shapes}, but each needs at least 2 dimensions")
+        raise InputError(f"{shapes}, but each needs at least 2 dimensions")
     if query.shape[-1] != key.shape[-1] or not key.shape[-1]:
-        raise ValueError(f"{shapes}, but query and key must end in one size, above 0")
+        raise InputError(f"{shapes}, but query and key must end in one size, above 0")
     if key.shape[-2] != value.shape[-2]:
-        raise ValueError(f"{shapes}, but key and value must have one length")
+        raise InputError(f"{shapes}, but key and value must have one length")
     batch = query.shape[:-2]
     for tensor in (key, value):
         own = tensor.shape[:-2] if group == 1 else (*tensor.shape[:_HEADS], 1)
@@ -76,9 +76,9 @@ def _attention(
         scores = (*batch, rows, length)
         message = f"attn_mask of shape {mask.shape} must broadcast to {scores}"
         if checks.broadcast(mask.shape, scores, message) != scores:
-            raise ValueError(message)
+            raise InputError(message)
         if is_causal:
-            raise ValueError("attn_mask must be None with is_causal=True")
+            raise InputError("attn_mask must be None with is_causal=True")
         mask = mask.broadcast(scores)
     keeps_order = query.shape[:-2] == batch and query.is_regular and query.shape[-1] > 1
     dst = output((*batch, rows, value.shape[-1]), query.order if keeps_order else None)

@@ -14,6 +14,7 @@ from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.checks import read_activation
 from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.errors import InputError
 from primitive_cache.ir.descriptors import Convolution, Descriptor, Epilogue, Fill, WeightGradient
 from primitive_cache.ir.key import ConvolutionOptions, Geometry
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last
@@ -38,7 +39,7 @@ def read_filter(weight: Dims, geometry: tuple[Any, ...]) -> Filter:
     """Validate a convolution's options, which are laid out as `Geometry`."""
     spatial, stride, padding, dilation, groups, extra = Geometry(*geometry)
     if len(weight) != spatial + 2 or 0 in weight:
-        raise ValueError(
+        raise InputError(
             f"weight must have {spatial + 2} dimensions, none empty, but its shape is {weight}"
         )
     kernel = weight[2:]
@@ -46,12 +47,12 @@ def read_filter(weight: Dims, geometry: tuple[Any, ...]) -> Filter:
     dilation = checks.per_axis("dilation", dilation, spatial, 1)
     groups = checks.integer("groups", groups, 1)
     if weight[0] % groups:
-        raise ValueError(f"groups={groups} does not divide the first axis of weight, {weight[0]}")
+        raise InputError(f"groups={groups} does not divide the first axis of weight, {weight[0]}")
     if isinstance(padding, str) and extra is None:
         if padding not in ("same", "valid"):
-            raise ValueError(f"padding must be integers, 'same' or 'valid', not {padding!r}")
+            raise InputError(f"padding must be integers, 'same' or 'valid', not {padding!r}")
         if padding == "same" and set(stride) != {1}:
-            raise ValueError(f"padding='same' needs a stride of 1, not {stride}")
+            raise InputError(f"padding='same' needs a stride of 1, not {stride}")
         totals = [d * (k - 1) * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
         before, after = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
     else:
@@ -61,7 +62,7 @@ def read_filter(weight: Dims, geometry: tuple[Any, ...]) -> Filter:
         return Filter(window, groups, weight[1] * groups, weight[0], None)
     extra = checks.per_axis("output_padding", extra, spatial, 0)
     if any(e >= max(s, d) for e, s, d in zip(extra, stride, dilation, strict=True)):
-        raise ValueError(f"output_padding={extra} must be smaller than the stride or the dilation")
+        raise InputError(f"output_padding={extra} must be smaller than the stride or the dilation")
     return Filter(window, groups, weight[0], weight[1] * groups, extra)
 
 
@@ -70,7 +71,7 @@ def _steps(output: Output, window: Window, src: Dims) -> Dims:
     sizes, extents = padded(window, src[2:]), reaches(window)
     output.limit("the input with its padding", prod(src[:2]) * prod(sizes))
     if any(size < extent for size, extent in zip(sizes, extents, strict=True)):
-        raise ValueError(
+        raise InputError(
             f"the input with its padding, {sizes}, is smaller than the kernel of weight, {extents}"
         )
     return tuple((n - e) // s + 1 for n, e, s in zip(sizes, extents, window.stride, strict=True))
@@ -78,7 +79,7 @@ def _steps(output: Output, window: Window, src: Dims) -> Dims:
 
 def _check_channels(src: Dims, weight: Dims, f: Filter) -> None:
     if src[1] != f.in_channels:
-        raise ValueError(
+        raise InputError(
             f"input has {src[1]} channels, but weight of shape {weight} with groups={f.groups} "
             f"takes {f.in_channels}"
         )
@@ -107,7 +108,7 @@ def _convolution(
         axes = src.shape[2:], f.window.stride, reaches(f.window), f.window.before, f.output_padding
         sizes = tuple((n - 1) * s + r - 2 * p + e for n, s, r, p, e in zip(*axes, strict=True))
         if min(sizes) < 1:
-            raise ValueError(
+            raise InputError(
                 f"padding={f.window.before} leaves no output: its size would be {sizes}"
             )
         output.limit("the result with its padding", prod(padded(f.window, sizes)) * f.out_channels)
@@ -269,10 +270,10 @@ def conv_backward(
     input, weight = arrays.adopt("input", input), arrays.adopt("weight", weight)
     wanted = checks.mask(output_mask)
     if weight.ndim not in (3, 4, 5):
-        raise ValueError(f"weight must have 3 to 5 dimensions, but its shape is {weight.shape}")
+        raise InputError(f"weight must have 3 to 5 dimensions, but its shape is {weight.shape}")
     for name, array in (("input", input), ("grad_output", grad)):
         if array.ndim != weight.ndim or 0 in array.shape[1:]:
-            raise ValueError(
+            raise InputError(
                 f"{name} must have {weight.ndim} dimensions like weight, and only its batch may be "
                 f"empty, but its shape is {array.shape}"
             )

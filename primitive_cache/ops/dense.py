@@ -11,6 +11,7 @@ from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.checks import read_activation
 from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.errors import InputError
 from primitive_cache.ir.descriptors import Descriptor, Epilogue, Fill, Linear, Matmul
 from primitive_cache.ir.key import LinearOptions
 from primitive_cache.ir.tensors import Dims, Tensor
@@ -19,14 +20,14 @@ from primitive_cache.ops import layout, reduction
 
 def out_features(weight: Dims) -> int:
     if len(weight) != 2:
-        raise ValueError(f"weight must have shape (out_features, in_features), not {weight}")
+        raise InputError(f"weight must have shape (out_features, in_features), not {weight}")
     return weight[0]
 
 
 def _result_shape(src: Dims, weight: Dims) -> Dims:
     outputs = out_features(weight)
     if src[-1:] != weight[1:]:
-        raise ValueError(f"input of shape {src} must end in the {weight[1]} in_features of weight")
+        raise InputError(f"input of shape {src} must end in the {weight[1]} in_features of weight")
     return (*src[:-1], outputs)
 
 
@@ -51,11 +52,11 @@ def _linear(
 def _matmul(output: Output, input: Tensor, other: Tensor) -> Descriptor:
     both = f"input of shape {input.shape} and other of shape {other.shape}"
     if not input.ndim or not other.ndim:
-        raise ValueError(f"{both} must each have at least one dimension")
+        raise InputError(f"{both} must each have at least one dimension")
     left = input.insert(0) if input.ndim == 1 else input
     right = other.insert(1) if other.ndim == 1 else other
     if left.shape[-1] != right.shape[-2]:
-        raise ValueError(f"{both} have different inner sizes")
+        raise InputError(f"{both} have different inner sizes")
     batch = checks.broadcast(left.shape[:-2], right.shape[:-2], f"{both} do not broadcast")
     dst = output((*batch, *input.shape[-2:-1], *(other.shape[-1:] if other.ndim > 1 else ())))
     if not left.shape[-1]:
@@ -91,7 +92,7 @@ def linear_backward(
     wanted = checks.mask(output_mask)
     shape = _result_shape(input.shape, weight.shape)
     if grad.shape != shape:
-        raise ValueError(f"grad_output must have shape {shape}, not {grad.shape}")
+        raise InputError(f"grad_output must have shape {shape}, not {grad.shape}")
     for name, array in (("grad_output", grad), ("weight", weight)):
         if array.dtype.name != input.dtype.name:
             raise TypeError(f"{name} has dtype {array.dtype}, but input has {input.dtype}")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
-from primitive_cache.dispatch import arrays, checks
+from primitive_cache.dispatch import arrays, checks, nan
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.errors import InputError
 from primitive_cache.ir.descriptors import Binary, Descriptor, Unary
 from primitive_cache.ir.tensors import Tensor
 
@@ -27,13 +29,16 @@ def _binary(output: Output, left: Tensor, right: Tensor, kind: str) -> Descripto
 
 
 def relu(input: Array, *, out: Array = None) -> Array:
-    """Return `max(input, 0)`. On the CPU, NaN gives 0."""
-    return run("unary", ("relu",), (input,), out)
+    """Return `max(input, 0)`."""
+    return nan.run_elementwise("unary", ("relu",), (input,), out)
 
 
 def leaky_relu(input: Array, negative_slope: float = 0.01, *, out: Array = None) -> Array:
     """Return `input` where it is positive, and `negative_slope * input` elsewhere."""
-    return run("unary", ("leaky_relu", negative_slope), (input,), out)
+    is_relu = isinstance(negative_slope, Real) and negative_slope == 0
+    return (nan.run_elementwise if is_relu else run)(
+        "unary", ("leaky_relu", negative_slope), (input,), out
+    )
 
 
 def elu(input: Array, alpha: float = 1.0, *, out: Array = None) -> Array:
@@ -44,7 +49,7 @@ def elu(input: Array, alpha: float = 1.0, *, out: Array = None) -> Array:
 def gelu(input: Array, approximate: str = "none", *, out: Array = None) -> Array:
     """Return the exact GELU, or with `approximate="tanh"` its approximation."""
     if approximate not in ("none", "tanh"):
-        raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+        raise InputError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
     return run("unary", ("gelu" if approximate == "none" else "gelu_tanh",), (input,), out)
 
 
@@ -73,8 +78,8 @@ def clamp(
 ) -> Array:
     """Limit each element to the range from `min` to `max`."""
     if min is None and max is None:
-        raise ValueError("clamp needs min, max or both")
-    return run("unary", ("clamp", min, max), (input,), out)
+        raise InputError("clamp needs min, max or both")
+    return nan.run_elementwise("unary", ("clamp", min, max), (input,), out)
 
 
 def _combine(kind: str, left: Array, right: Array, out: Array) -> Array:
@@ -82,7 +87,8 @@ def _combine(kind: str, left: Array, right: Array, out: Array) -> Array:
         right = arrays.scalar(right, arrays.adopt("input", left))
     elif isinstance(left, int | float):
         left = arrays.scalar(left, arrays.adopt("other", right))
-    return run("binary", (kind,), (left, right), out)
+    is_choice = kind in ("maximum", "minimum")
+    return (nan.run_elementwise if is_choice else run)("binary", (kind,), (left, right), out)
 
 
 def add(input: Array, other: Array, *, out: Array = None) -> Array:

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 from numpy import ndarray
 
 from primitive_cache.caching.context import current
-from primitive_cache.dispatch import arrays, checks, plans
+from primitive_cache.dispatch import arrays, checks, nan, plans
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run_layer
 from primitive_cache.dispatch.weights import LayerOptions, Weights
+from primitive_cache.errors import InputError
 from primitive_cache.ir.key import ConvolutionOptions, Geometry, LinearOptions
 from primitive_cache.ir.tensors import Dims
 from primitive_cache.ops import dense
@@ -38,7 +39,14 @@ class Layer(ABC):
 
     def __call__(self, input: Array, residual: Array = None, *, out: Array = None) -> Array:
         """Return `activation(product + bias + residual)`."""
-        return run_layer(self._weights, input, residual, out)
+        weights, limit = self._loaded
+        if limit is None:
+            return run_layer(weights, input, residual, out)
+        return nan.run_layer(weights, limit, input, residual, out)
+
+    @property
+    def _weights(self) -> Weights:
+        return self._loaded[0]
 
     @property
     def weight(self) -> Array:
@@ -59,10 +67,11 @@ class Layer(ABC):
         self._load(self._weights.weight, bias)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_weights": (self._weights.weight, self._weights.bias)}
+        state = {name: value for name, value in vars(self).items() if name != "_loaded"}
+        return {**state, "_weights": (self._weights.weight, self._weights.bias)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({name: value for name, value in state.items() if name != "_weights"})
         self._load(*state["_weights"])
 
     def __repr__(self) -> str:
@@ -84,13 +93,14 @@ class Layer(ABC):
         if bias is not None:
             bias = arrays.adopt("bias", bias)
             if bias.shape != shape:
-                raise ValueError(f"bias must have shape {shape}, not {bias.shape}")
+                raise InputError(f"bias must have shape {shape}, not {bias.shape}")
             if bias.dtype.name != dtype:
                 raise TypeError(f"bias has dtype {bias.dtype}, but weight has {dtype}")
             if arrays.device_of(bias) != device:
-                raise ValueError(f"bias is on {arrays.device_of(bias)}, but weight is on {device}")
+                raise InputError(f"bias is on {arrays.device_of(bias)}, but weight is on {device}")
             bias = arrays.dense_copy(bias)
-        self._weights = Weights(options, arrays.dense_copy(weight), bias, owned=True)
+        weights = Weights(options, arrays.dense_copy(weight), bias, owned=True)
+        self._loaded = weights, nan.input_limit(weights)
 
 
 def _exposed(array: Array) -> Array:

@@ -12,6 +12,7 @@ from primitive_cache.dispatch import arrays, checks
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.errors import InputError
 from primitive_cache.ir.descriptors import Copy, Descriptor
 from primitive_cache.ir.dtypes import DTYPES
 from primitive_cache.ir.tensors import Dims, Tensor
@@ -30,14 +31,14 @@ def _cat(output: Output, *args: Any) -> Descriptor:
     *parts, dim = args
     first: Tensor = parts[0]
     if not first.ndim:
-        raise ValueError("tensors[0] has no dimension to join along")
+        raise InputError("tensors[0] has no dimension to join along")
     axis = checks.axis("dim", dim, first.ndim)
     for index, part in enumerate(parts):
         if (
             part.ndim != first.ndim
             or part.narrow(axis, 0, 1).shape != first.narrow(axis, 0, 1).shape
         ):
-            raise ValueError(
+            raise InputError(
                 f"tensors[{index}] of shape {part.shape} must match tensors[0] of shape "
                 f"{first.shape}, except along dim={dim}"
             )
@@ -50,7 +51,7 @@ def _cat(output: Output, *args: Any) -> Descriptor:
 def cat(tensors: Sequence[Array], dim: int = 0, *, out: Array = None) -> Array:
     """Join arrays along an existing axis."""
     if not isinstance(tensors, list | tuple) or not tensors:
-        raise ValueError("tensors must be a list or tuple of at least one array")
+        raise InputError("tensors must be a list or tuple of at least one array")
     return run("cat", (dim,), tuple(tensors), out)
 
 
@@ -61,7 +62,7 @@ def _resolve(shape: Any, size: int) -> Dims:
     if dims.count(-1) == 1 and known:
         dims = tuple(size // known if n == -1 else n for n in dims)
     if -1 in dims or prod(dims) != size:
-        raise ValueError(f"shape {shape} does not fit the {size} elements of input")
+        raise InputError(f"shape {shape} does not fit the {size} elements of input")
     return dims
 
 
@@ -93,11 +94,11 @@ def flatten(input: Array | Sequence[Array], *, out: Array = None) -> Array:
     if isinstance(input, list | tuple):
         samples = [arrays.adopt(f"input[{index}]", item) for index, item in enumerate(input)]
         if len(shapes := {sample.shape for sample in samples}) != 1:
-            raise ValueError(f"input must hold arrays of one shape, but has {sorted(shapes)}")
+            raise InputError(f"input must hold arrays of one shape, but has {sorted(shapes)}")
         input = cat([sample[None] for sample in samples])
     array = arrays.adopt("input", input)
     if not array.ndim:
-        raise ValueError("input must have a batch axis")
+        raise InputError("input must have a batch axis")
     return reshape(array, (array.shape[0], prod(array.shape[1:])), out=out)
 
 
@@ -105,11 +106,11 @@ def deflatten(input: Array, shape: int | Sequence[int], *, out: Array = None) ->
     """Undo `flatten`: give each row the `shape` of one sample."""
     array = arrays.adopt("input", input)
     if array.ndim != 2:
-        raise ValueError(f"input must have one row per sample, but its shape is {array.shape}")
+        raise InputError(f"input must have one row per sample, but its shape is {array.shape}")
     try:
         sample = _resolve(shape, array.shape[1])
     except ValueError:
-        raise ValueError(
+        raise InputError(
             f"shape {shape} must be that of one sample, which has {array.shape[1]} elements"
         ) from None
     return reshape(array, (array.shape[0], *sample), out=out)

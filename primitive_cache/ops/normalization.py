@@ -9,7 +9,7 @@ from primitive_cache.dispatch import checks
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.rules import Output, rule
-from primitive_cache.errors import UnsupportedError
+from primitive_cache.errors import InputError, UnsupportedError
 from primitive_cache.ir.descriptors import (
     BatchNorm,
     Descriptor,
@@ -32,7 +32,7 @@ def _softmax(output: Output, src: Tensor, dim: Any, log: bool) -> Descriptor:
 def _normalized_axes(src: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None) -> int:
     shape = checks.integers("normalized_shape", shape, 0)
     if not shape or src.shape[-len(shape) :] != shape:
-        raise ValueError(f"normalized_shape={shape} must be the end of input's shape, {src.shape}")
+        raise InputError(f"normalized_shape={shape} must be the end of input's shape, {src.shape}")
     checks.shaped("weight", weight, shape)
     checks.shaped("bias", bias, shape)
     return len(shape)
@@ -40,7 +40,7 @@ def _normalized_axes(src: Tensor, shape: Any, weight: Tensor | None, bias: Tenso
 
 def _check_channels(src: Tensor, **vectors: Tensor | None) -> None:
     if src.ndim < 2:
-        raise ValueError(
+        raise InputError(
             f"input must have a batch and a channel axis, but its shape is {src.shape}"
         )
     for name, vector in vectors.items():
@@ -71,7 +71,7 @@ def _group_norm(
     _check_channels(src, weight=weight, bias=bias)
     groups = checks.integer("num_groups", groups, 1)
     if src.shape[1] % groups:
-        raise ValueError(f"num_groups={groups} does not divide the {src.shape[1]} channels")
+        raise InputError(f"num_groups={groups} does not divide the {src.shape[1]} channels")
     dst = output(src.shape, src.order).split(1, groups)
     weight, bias = (t and t.split(0, groups).insert(2, src.ndim - 2) for t in (weight, bias))
     return GroupNorm(dst, src.split(1, groups), weight, bias, checks.number("eps", eps, 0))

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from primitive_cache.dispatch import checks
+from primitive_cache.dispatch import checks, nan
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.errors import InputError
 from primitive_cache.ir import taps
 from primitive_cache.ir.descriptors import AdaptivePooling, Descriptor, Fill, Pooling, Reduce
 from primitive_cache.ir.tensors import Dims, Tensor
@@ -36,7 +37,7 @@ def _slide(
     stride = kernel if stride in (None, ()) else checks.per_axis("stride", stride, spatial, 1)
     padding = checks.per_axis("padding", padding, spatial, 0)
     if any(p > k // 2 for p, k in zip(padding, kernel, strict=True)):
-        raise ValueError(f"padding={padding} must be at most half of kernel_size={kernel}")
+        raise InputError(f"padding={padding} must be at most half of kernel_size={kernel}")
     window = Window(
         kernel, stride, checks.per_axis("dilation", dilation, spatial, 1), padding, padding
     )
@@ -48,7 +49,7 @@ def _slide(
             count - ((count - 1) * step >= size + pad)
         )  # No window starts past the input.
     if min(counts) < 1:
-        raise ValueError(f"kernel_size={kernel} does not fit into input of size {src.shape[2:]}")
+        raise InputError(f"kernel_size={kernel} does not fit into input of size {src.shape[2:]}")
     # EfficientNet's global pooling has a kernel of 1,280, of which only the input counts.
     axes = zip(kernel, src.shape[2:], padding, window.dilation, strict=True)
     kernel = tuple(k if pad or gap > 1 else min(k, size) for k, size, pad, gap in axes)
@@ -65,7 +66,7 @@ def _max_pool(output: Output, input: Tensor, spatial: int, *options: Any) -> Des
     window, counts = _slide(output, src, *options)
     for size, dilation, before in zip(src.shape[2:], window.dilation, window.before, strict=True):
         if before and dilation > size:
-            raise ValueError(f"dilation={dilation} can step over all of an input of size {size}")
+            raise InputError(f"dilation={dilation} can step over all of an input of size {size}")
     return Pooling(resized(output, input, counts), "max", src, window)
 
 
@@ -79,7 +80,7 @@ def _avg_pool(output: Output, input: Tensor, spatial: int, *options: Any) -> Des
     if divisor is None:
         return _average(dst, "avg" if counts_padding else "avg_inside", src, window)
     if not checks.integer("divisor_override", divisor):
-        raise ValueError("divisor_override must not be 0")
+        raise InputError("divisor_override must not be 0")
     return Pooling(dst, "avg", src, window, int(divisor))
 
 
@@ -126,7 +127,8 @@ def max_pool1d(
     out: Array = None,
 ) -> Array:
     """Return each window's largest value. `stride` defaults to `kernel_size`."""
-    return run("max_pool", (1, kernel_size, stride, padding, dilation, ceil_mode), (input,), out)
+    options = 1, kernel_size, stride, padding, dilation, ceil_mode
+    return nan.run_maxima("max_pool", options, input, out)
 
 
 def max_pool2d(
@@ -140,7 +142,8 @@ def max_pool2d(
     out: Array = None,
 ) -> Array:
     """Return each window's largest value. `stride` defaults to `kernel_size`."""
-    return run("max_pool", (2, kernel_size, stride, padding, dilation, ceil_mode), (input,), out)
+    options = 2, kernel_size, stride, padding, dilation, ceil_mode
+    return nan.run_maxima("max_pool", options, input, out)
 
 
 def max_pool3d(
@@ -154,7 +157,8 @@ def max_pool3d(
     out: Array = None,
 ) -> Array:
     """Return each window's largest value. `stride` defaults to `kernel_size`."""
-    return run("max_pool", (3, kernel_size, stride, padding, dilation, ceil_mode), (input,), out)
+    options = 3, kernel_size, stride, padding, dilation, ceil_mode
+    return nan.run_maxima("max_pool", options, input, out)
 
 
 def avg_pool1d(

@@ -10,6 +10,7 @@ from primitive_cache.dispatch import checks
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run
 from primitive_cache.dispatch.rules import Output, rule
+from primitive_cache.errors import InputError
 from primitive_cache.ir import taps
 from primitive_cache.ir.descriptors import Blend, Descriptor, Resample
 from primitive_cache.ir.tensors import Dims, Tensor
@@ -30,17 +31,17 @@ _MODES = {
 def _target(sizes: Dims, size: Any, scale: Any, recompute: bool) -> tuple[Dims, list[float]]:
     """Return the output sizes, and the input distance between neighbouring outputs."""
     if (size is None) == (scale is None):
-        raise ValueError("give either size or scale_factor")
+        raise InputError("give either size or scale_factor")
     if size is not None:
         counts = checks.per_axis("size", size, len(sizes), 1)
     else:
         given = scale if isinstance(scale, tuple) else (scale,) * len(sizes)
         factors = [checks.number("scale_factor", factor, 0) for factor in given]
         if len(factors) != len(sizes) or not all(map(math.isfinite, factors)):
-            raise ValueError(f"scale_factor must be one finite number or {len(sizes)}, not {scale}")
+            raise InputError(f"scale_factor must be one finite number or {len(sizes)}, not {scale}")
         counts = tuple(math.floor(n * factor) for n, factor in zip(sizes, factors, strict=True))
         if 0 in counts:
-            raise ValueError(f"scale_factor={scale} leaves nothing of input's size {sizes}")
+            raise InputError(f"scale_factor={scale} leaves nothing of input's size {sizes}")
         if not recompute:
             return counts, [1 / factor for factor in factors]
     return counts, [n / count for n, count in zip(sizes, counts, strict=True)]
@@ -51,11 +52,11 @@ def _interpolate(
     output: Output, src: Tensor, size: Any, scale: Any, mode: Any, corners: Any, recompute: Any
 ) -> Descriptor:
     if not isinstance(mode, str) or mode not in _MODES:
-        raise ValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
+        raise InputError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
     if src.ndim not in (3, 4, 5) or _MODES[mode] not in (None, src.ndim - 2):
-        raise ValueError(f"mode={mode!r} does not apply to input of shape {src.shape}")
+        raise InputError(f"mode={mode!r} does not apply to input of shape {src.shape}")
     if corners is not None and _MODES[mode] is None:
-        raise ValueError(f"align_corners does not apply to mode={mode!r}")
+        raise InputError(f"align_corners does not apply to mode={mode!r}")
     corners = checks.flag("align_corners", corners or False)
     sizes = checks.batched("input", src, src.ndim - 2).shape[2:]
     counts, steps = _target(

@@ -1,8 +1,8 @@
 """Run a PyTorch model's convolutions and linear layers on our operators, for CPU inference."""
 
-from primitive_cache import old_paths
-from primitive_cache.torch.conversion import optimize, repack, summary
+from primitive_cache.torch import migrations
+from primitive_cache.torch.api import optimize, repack, stats, summary
 
-old_paths.install(__name__)
+migrations.install()
 
-__all__ = ["optimize", "repack", "summary"]
+__all__ = ["optimize", "repack", "stats", "summary"]

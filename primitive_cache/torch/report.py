@@ -4,101 +4,213 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from typing import Any, Literal, TypedDict
+
+from primitive_cache.torch import stored
 
 _MOST_NAMES, _MOST_REASONS = 4, 32
 _LITTLE, _USUAL = 0.5, 3
 
+#: Who multiplies by a weight, until a call has shown it. An "unknown" one may be in no product.
+Expectation = Literal["ours", "pytorch", "ours if captured", "unknown"]
+
+
+class Stats(TypedDict):
+    """A summary as data. docs/pytorch.md describes the fields."""
+
+    share: float
+    plans: int
+    single_layers: int
+    winograd_plans: int
+    captures: list[str]
+    longest_capture_seconds: float
+    fallbacks: dict[str, int]
+    cuts: dict[str, int]
+    kept_by_pytorch: dict[str, list[str]]
+    compared_weights: list[str]
+    fusions: dict[str, int]
+    layers: dict[str, list[str]]
+
 
 class Report:
-    """Threads count without a lock, so a count may fall short."""
+    """Threads count without a lock, so a count may fall short.
 
-    def __init__(self, layers: Mapping[str, list[str]] | None = None, share: float = 0.0) -> None:
+    Pickles hold these attributes. One that is added needs a default, and none may be renamed.
+    """
+
+    def __init__(self) -> None:
         #: The names of modules, by what was done with them.
-        self._layers = layers or {}
-        self._share = share
-        self._weights: dict[str, tuple[int, str | None]] = {}
-        self._fusions: Counter[str] = Counter()
-        self._fallbacks: Counter[str] = Counter()
-        self._has_warned = False
-        self.plans = self.layer_calls = self.captures = 0
+        self.layers: dict[str, list[str]] = {}
+        #: The elements of each matrix or filter, by the name of its parameter.
+        self.sizes: dict[str, float] = {}
+        self.expected: dict[str, Expectation] = {}
+        #: For a parameter with several names, the first.
+        self.first_names: dict[str, str] = {}
+        #: PyTorch's operation that multiplies by a weight, "" for ours, or None if none does.
+        self.keepers: dict[str, str | None] = {}
+        self.compared: set[str] = set()
+        #: These two have the counts of each captured module, by its name.
+        self.fusions: dict[str, dict[str, int]] = {}
+        self.cuts: dict[str, dict[str, int]] = {}
+        self.fallbacks: dict[str, int] = {}
+        #: The reason for each.
+        self.captures: list[str] = []
         self.longest_capture = 0.0
+        self.plans = self.winograd_plans = self.layer_calls = 0
+        self.has_warned = False
 
-    def saw(self, name: str, size: int, keeper: str | None) -> None:
-        """Note a product's weights in a captured graph. `keeper` is PyTorch's operation, if any."""
-        if keeper is None or name not in self._weights:
-            self._weights[name] = size, keeper
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stored.restore, ("report", dict(vars(self)))
 
-    def fused(self, kinds: Counter[str]) -> None:
-        self._fusions += kinds
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        """Read the attributes that release 644a6ae pickled."""
+        Report.__init__(self)
+        self.layers, self.has_warned = old["_layers"], old["_has_warned"]
+        self.sizes = {"ours": old["_share"], "the rest": 1 - old["_share"]}
+        self.expected = {"ours": "ours", "the rest": "pytorch"}
+        self.fusions, self.fallbacks = {"": dict(old["_fusions"])}, dict(old["_fallbacks"])
+        self.captures = ["it was called before it was saved"] * old["captures"]
+        self.longest_capture = old["longest_capture"]
+        self.plans, self.layer_calls = old["plans"], old["layer_calls"]
 
-    @contextmanager
-    def repeating(self) -> Iterator[None]:
-        """Leave out the fusions of a graph that only repeats another for a size."""
-        counted = self._fusions.copy()
-        try:
-            yield
-        finally:
-            self._fusions = counted
+    def saw(self, name: str, size: int, keeper: str | None, is_final: bool = False) -> None:
+        """Note who multiplied by a weight. Unless `is_final`, any graph that plans it counts."""
+        name = self.first_names.get(name, name)
+        if self.keepers.get(name) == "" and not is_final:
+            return
+        if keeper is not None or self.expected.get(name) == "unknown":
+            self.sizes[name] = size
+            self.keepers[name] = self.keepers.get(name) if keeper is None else keeper
 
-    def captured(self, seconds: float, graphs: int = 1) -> None:
-        self.captures += graphs
+    def compares(self, name: str, is_compared: bool) -> None:
+        name = self.first_names.get(name, name)
+        (self.compared.add if is_compared else self.compared.discard)(name)
+
+    def lowered(self, name: str, fusions: Counter[str], cuts: Counter[str]) -> None:
+        """A module's graphs mostly repeat each other, so the largest count of each kind is kept."""
+        self.fusions[name] = dict(Counter(self.fusions.get(name)) | fusions)
+        self.cuts[name] = dict(Counter(self.cuts.get(name)) | cuts)
+
+    def captured(self, reasons: list[str], seconds: float) -> None:
+        self.captures = [*self.captures, *reasons]
         self.longest_capture = max(self.longest_capture, seconds)
         kept = Counter[str]()
-        for size, keeper in self._weights.values():
-            kept[keeper or ""] += size
-        if total := kept.total():
-            self._share = kept.pop("", 0) / total
-            if self._share < _LITTLE:
-                self.warn(
-                    f"most weights go to PyTorch's {kept.most_common(1)[0][0]}",
-                    "use float32 Linear, Conv1d and Conv2d layers, or keep the original model",
-                )
+        for name, keeper in self.keepers.copy().items():
+            kept[keeper or ""] += int(self.sizes[name]) if keeper else 0
+        if kept.total() > _LITTLE * sum(self.sizes.values()):
+            self.warn_of_idleness(
+                f"most weights go to PyTorch's {kept.most_common(1)[0][0]}",
+                "use float32 Linear, Conv1d and Conv2d layers, or keep the original model",
+            )
 
     def fell_back(self, reason: str, cure: str | None = None) -> None:
         """With a cure, warn if nothing has run on our kernels yet."""
-        is_listed = reason in self._fallbacks or len(self._fallbacks) < _MOST_REASONS
-        self._fallbacks[reason if is_listed else "of other reasons"] += 1
+        is_listed = reason in self.fallbacks or len(self.fallbacks) < _MOST_REASONS
+        listed = reason if is_listed else "of other reasons"
+        self.fallbacks[listed] = self.fallbacks.get(listed, 0) + 1
         if cure and not (self.plans or self.layer_calls):
-            self.warn(reason, cure)
+            self.warn_of_idleness(reason, cure)
 
     def refused(self, reason: str) -> None:
         """Count a plan that did not run. One odd request is no cause for a warning."""
-        is_usual = self._fallbacks[reason] >= _USUAL
+        is_usual = self.fallbacks.get(reason, 0) >= _USUAL
         self.fell_back(reason, "try fuse=False" if is_usual else None)
 
     def warn_if_idle(self, cause: str, cure: str) -> None:
-        if self._share < _LITTLE:
-            self.warn(cause, cure)
+        if self._share() < _LITTLE:
+            self.warn_of_idleness(cause, cure)
 
-    def warn(self, cause: str, cure: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"little or nothing of this model runs on primitive-cache's kernels, because "
-                f"{cause}: {cure}",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+    def warn_of_idleness(self, cause: str, cure: str) -> None:
+        self.warn(
+            f"little or nothing of this model runs on primitive-cache's kernels, because "
+            f"{cause}: {cure}"
+        )
+
+    def warn_of_single_layers(self, cause: str) -> None:
+        self.warn(f"this model runs layer by layer, because {cause}: upgrade primitive-cache")
+
+    def warn(self, message: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+    def _share(self) -> float:
+        has_run = self.plans or self.layer_calls
+        if not has_run and (self.fallbacks or self.captures):
+            return 0.0
+        ours = total = 0.0
+        for name, size in self.sizes.copy().items():
+            if name in self.keepers:
+                is_counted, is_ours = self.keepers[name] is not None, self.keepers[name] == ""
+            else:
+                expected = self.expected.get(name)
+                is_counted = bool(has_run) or expected != "unknown"
+                is_ours = expected == "ours" or (expected == "ours if captured" and not has_run)
+            ours, total = ours + size * is_ours, total + size * is_counted
+        return ours / total if total else 0.0
+
+    def stats(self) -> Stats:
+        kept: dict[str, list[str]] = {}
+        for name, keeper in self.keepers.copy().items():
+            if keeper:
+                kept.setdefault(keeper, []).append(name)
+        return Stats(
+            share=self._share(),
+            plans=self.plans,
+            single_layers=self.layer_calls,
+            winograd_plans=self.winograd_plans,
+            captures=list(self.captures),
+            longest_capture_seconds=self.longest_capture,
+            fallbacks=dict(Counter(self.fallbacks.copy()).most_common()),
+            cuts=_totals(self.cuts),
+            kept_by_pytorch=kept,
+            compared_weights=sorted(self.compared.copy()),
+            fusions=_totals(self.fusions),
+            layers={note: list(names) for note, names in self.layers.items()},
+        )
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        return "\n".join(_lines(self.stats()))
 
-    def _lines(self) -> Iterator[str]:
-        is_idle = self._fallbacks and not (self.plans or self.layer_calls)
-        share = 0 if is_idle else self._share
-        yield f"{share:.0%} of the products, by their weights, run on primitive-cache's kernels"
-        yield f"ran {self.plans:,} plans and {self.layer_calls:,} single layers"
-        if self.captures:
-            yield f"captured {self.captures} graphs, the longest wait {self.longest_capture:.1f} s"
-        for reason, count in self._fallbacks.copy().most_common():
-            yield f"fell back {count:,} times, because {reason}"
-        for kind, count in self._fusions.items():
-            yield f"fused {kind} [{count}]"
-        for note, names in self._layers.items():
-            shown = [name or "the model itself" for name in names]
-            more = f" and {len(shown) - _MOST_NAMES} more" * (len(shown) > _MOST_NAMES)
-            yield f"{note} [{len(shown)}]: {', '.join(shown[:_MOST_NAMES])}{more}"
-        if not self._layers:
-            yield "found no convolution or linear layer"
+
+@stored.restores("report")
+def _restore(attributes: dict[str, Any]) -> Report:
+    vars(report := Report()).update(attributes)
+    return report
+
+
+def _totals(counts: dict[str, dict[str, int]]) -> dict[str, int]:
+    return dict(sum(map(Counter, list(counts.values())), Counter[str]()))
+
+
+def _listed(names: list[str]) -> str:
+    shown = [name or "the model itself" for name in names[:_MOST_NAMES]]
+    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return f"[{len(names)}]: {', '.join(shown)}{more}"
+
+
+def _lines(s: Stats) -> Iterator[str]:
+    yield f"{s['share']:.0%} of the products, by their weights, run on primitive-cache's kernels"
+    yield f"ran {s['plans']:,} plans and {s['single_layers']:,} single layers"
+    if captures := s["captures"]:
+        seconds = s["longest_capture_seconds"]
+        yield f"captured {len(captures)} graphs, the longest wait {seconds:.1f} s"
+    for reason, count in s["fallbacks"].items():
+        yield f"fell back {count:,} times, because {reason}"
+    for number, reason in enumerate(captures, 1):
+        yield f"made graph {number}, because {reason}"
+    for cut, count in s["cuts"].items():
+        yield f"cut a plan at {cut} [{count}]"
+    for keeper, names in s["kept_by_pytorch"].items():
+        yield f"left weights to PyTorch's {keeper} {_listed(names)}"
+    if s["winograd_plans"]:
+        yield f"used Winograd's method in {s['winograd_plans']:,} plans"
+    if names := s["compared_weights"]:
+        yield f"compares weights at each call, because their memory is shared {_listed(names)}"
+    for kind, count in s["fusions"].items():
+        yield f"fused {kind} [{count}]"
+    for note, names in s["layers"].items():
+        yield f"{note} {_listed(names)}"
+    if not s["layers"]:
+        yield "found no convolution or linear layer"

@@ -26,9 +26,9 @@ def test_a_bad_value_spoils_its_softmax_row_and_no_other(backend, name, rows, le
 
 
 DIFFER = {
-    "nan": ("interpolate", "max", "minimum", "relu", "clamp"),
+    "nan": ("interpolate",),
     "inf": ("interpolate", "gelu", "scaled_dot"),
-    "-inf": ("interpolate", "gelu", "max", "scaled_dot"),
+    "-inf": ("interpolate", "gelu", "scaled_dot"),
 }
 
 
@@ -47,8 +47,61 @@ def test_one_bad_value_reaches_what_it_reaches_in_pytorch(label, value):
             CPU.check(result, by_torch(name, args, options))
 
 
-def test_the_documented_differences():
-    x = CPU.put([[[np.nan, 1]]])
-    assert pc.relu(x).tolist() == [[[0, 1]]]
-    assert pc.max_pool1d(x, 2).tolist() == [[[1]]]
-    assert np.isnan(pc.elu(x, 0)[0, 0, 0])
+CHOICES = {
+    "relu": lambda m, x, **out: m.relu(x, **out),
+    "clamp": lambda m, x, **out: m.clamp(x, -0.5, 0.5, **out),
+    "maximum": lambda m, x, **out: m.maximum(x[:1], x, **out),
+    "minimum": lambda m, x, **out: m.minimum(x, x[:1], **out),
+}
+
+
+def spoiled(shape, value):
+    x = Draw(0).array(*shape)
+    x[0, 0, 0] = x[-1, -1, -1] = x[1, 1] = value
+    return x
+
+
+@pytest.mark.parametrize("name", CHOICES)
+@pytest.mark.parametrize("shape", [(2, 3, 5), (3, 40, 101)])
+@pytest.mark.parametrize("value", [np.nan, -np.nan])
+def test_a_choice_keeps_nan_in_place_too(backend, name, shape, value):
+    torch = pytest.importorskip("torch")
+    expected = CHOICES[name](torch, torch.tensor(x := spoiled(shape, value))).numpy()
+    assert np.isnan(expected).any()
+    backend.check(CHOICES[name](pc, given := backend.put(x)), expected)
+    backend.check(CHOICES[name](pc, given, out=given), expected)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, np.inf])
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("max", (2,)), ("max", ((0, 1), True)), ("max_pool1d", (3, 2, 1))]
+)
+@pytest.mark.parametrize("length", [5, 3000])
+def test_a_maximum_keeps_nan_and_infinities(backend, value, name, arguments, length):
+    x = spoiled((2, 3, length), value)
+    backend.check(
+        getattr(pc, name)(backend.put(x), *arguments), by_torch(name, (x, *arguments), {})
+    )
+
+
+def test_nan_survives_sizes_that_never_return():
+    for length in range(300, 340):
+        assert np.isnan(pc.relu(CPU.put(spoiled((2, 3, length), np.nan)))).sum() == length + 2
+    assert pc.stats().shared_hits
+
+
+@pytest.mark.parametrize("activation", ["relu", ("clamp", 0, 6), ("leaky_relu", 0)])
+@pytest.mark.parametrize("place", range(4), ids=["input", "weight", "bias", "residual"])
+def test_a_fused_activation_keeps_nan(backend, activation, place):
+    arrays = x, weight, bias, residual = [Draw(0).array(*s) for s in ((3, 4), (5, 4), (5,), (3, 5))]
+    arrays[place].flat[1] = np.nan
+    layer = pc.Linear(backend.put(weight), backend.put(bias), activation=activation)
+    expected = np.clip(x @ weight.T + bias + residual, 0, 6 if activation[0] == "clamp" else None)
+    backend.check(layer(backend.put(x), backend.put(residual)), expected)
+
+
+def test_a_fused_activation_keeps_the_nan_of_an_overflow():
+    layer = pc.Linear(CPU.put([[1e30]]), activation="relu")
+    assert np.isnan(layer(CPU.put([[1e30]]), CPU.put([[-np.inf]]))).all()
+    assert layer(CPU.put([[-1.0]])) == 0
+    assert pc.stats().misses == 3  # The product and the activation, and then both in one.

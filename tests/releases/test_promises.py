@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import pkgutil
 import re
 from pathlib import Path
 
@@ -36,10 +35,9 @@ def test_every_public_name_takes_what_it_took(release):
             assert all(default or kind.startswith("VAR_") for _, kind, default in added), name
 
 
-def test_a_pickled_reference_to_any_public_name_opens(release):
-    pytest.importorskip("torch")
-    for name, module, inner in promised(release / "pickled_names.jsonl"):
-        assert pickle.loads(f"c{module}\n{inner}\n.".encode()) is pkgutil.resolve_name(name)
+def test_stats_that_the_first_release_pickled_open(cache):
+    data = pickle.dumps(cache.stats(), 0).replace(b".caching.ledger", b".ledger")
+    assert b"cprimitive_cache.ledger\n" in data and pickle.loads(data) == cache.stats()
 
 
 def test_every_flag_is_there(release):

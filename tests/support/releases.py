@@ -59,15 +59,6 @@ def signatures():
     return found
 
 
-def pickled_names():
-    """Yield each public name, with the module and name under which a pickle refers to it."""
-    for suffix in MODULES:
-        module = importlib.import_module("primitive_cache" + suffix)
-        for name in module.__all__:
-            thing = getattr(module, name)
-            yield f"{module.__name__}.{name}", thing.__module__, thing.__qualname__
-
-
 def _printed(words):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         main(words.split())
@@ -182,7 +173,7 @@ def write(folder):
     from primitive_cache.torch import optimize
 
     surface = {"signatures": signatures(), "flags": sorted(flags()), "json": sorted(json_fields())}
-    for name, part in {**surface, "pickled_names": pickled_names()}.items():
+    for name, part in surface.items():
         items = part.items() if isinstance(part, dict) else part
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
     with pc.use(pc.PrimitiveCache()), pc.record(folder / "operators.jsonl"):

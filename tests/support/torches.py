@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import primitive_cache as pc
-from primitive_cache.backends.onednn.block import shared_block
+from primitive_cache.backends.onednn import arena
 from primitive_cache.caching import events
 from primitive_cache.graph import nodes
 
@@ -68,13 +68,14 @@ def steps(model, *inputs):
     return " ".join(names)
 
 
-block = shared_block()  # It outlives each test's plans, and so does its poison.
+pool = arena.shared_pool()  # It outlives each test's plans, and so does its poison.
 
 
 def poison():
-    """Fill the thread's block with NaN."""
-    block.reserve(1 << 20)
-    np.frombuffer(block._memory, np.uint8)[:] = 255
+    """Fill the arena that the next request gets with NaN."""
+    (taken := pool.take()).reserve(1 << 20)
+    np.frombuffer(taken._memory, np.uint8)[:] = 255
+    pool.idle.append(taken)
 
 
 def trained(model):

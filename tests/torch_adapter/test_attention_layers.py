@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from primitive_cache.torch import masks, optimize, summary
+from primitive_cache.torch import optimize, summary
+from primitive_cache.torch.runtime import masks
 from support.torches import assert_same, compare
 
 pytestmark = pytest.mark.filterwarnings(

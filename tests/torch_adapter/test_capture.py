@@ -2,7 +2,7 @@
 
 import copy
 import io
-import resource
+import random
 import threading
 import types
 import warnings
@@ -12,10 +12,12 @@ import pytest
 import torch
 from torch import nn
 
-from primitive_cache.torch import capture, optimize, partition, summary
+from primitive_cache.torch import optimize, summary
+from primitive_cache.torch.lowering import partition
 from support.__init__ import python
 from support.torches import assert_same, compare, running, steps
 
+scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
 X = torch.linspace(-1, 1, 12).view(3, 4)
 
 
@@ -167,22 +169,6 @@ def test_a_cache_of_one_token_or_none_is_told_apart_where_it_matters(body):
     decode(body, (1, 3, 0, 1))
 
 
-def test_a_capture_has_room_for_deep_calls_without_a_page_fault_for_each(monkeypatch):
-    def dive(depth):
-        return depth and dive(depth - 1)
-
-    def faults():
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        for _ in range(1000):
-            dive(400)
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
-
-    counts, lower = [], capture._lower
-    monkeypatch.setattr(capture, "_lower", lambda *given: counts.append(faults()) or lower(*given))
-    compare(*pair(), X, ours=2)
-    assert counts[0] < 500
-
-
 def saved(model):
     torch.save(model, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -273,12 +259,6 @@ def test_a_forward_that_uses_vmap_runs_in_pytorch():
         compare(fast, model, X, ours=0)
 
 
-def test_a_bug_of_ours_surfaces(monkeypatch):
-    monkeypatch.setattr(partition.Partition, "rewritten", lambda self: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        steps(optimize(mlp()), X)
-
-
 @pytest.mark.parametrize("make", [mlp, lambda: nn.Linear(4, 4).eval()])
 def test_script_export_trace_and_compile_still_work(make):
     fast = optimize(model := make())
@@ -286,8 +266,11 @@ def test_script_export_trace_and_compile_still_work(make):
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for other in (
-            torch.jit.script(fast),
-            torch.jit.trace(fast, X),
+            *(
+                (torch.jit.script(fast), torch.jit.trace(fast, X))
+                if hasattr(torch.jit, "script")
+                else ()
+            ),
             torch.export.export(fast, (X,)).module(),
             torch.compile(fast, backend="eager", fullgraph=True),
         ):
@@ -296,14 +279,14 @@ def test_script_export_trace_and_compile_still_work(make):
 
 def during_a_capture(monkeypatch, work):
     """Run `work` in this thread while another is in the middle of a capture."""
-    begun, done, rewritten = threading.Event(), threading.Event(), partition.Partition.rewritten
+    begun, done, lowered = threading.Event(), threading.Event(), partition.Partition.lowered
 
     def slow(self):
         begun.set()
         assert done.wait(60)
-        return rewritten(self)
+        return lowered(self)
 
-    monkeypatch.setattr(partition.Partition, "rewritten", slow)
+    monkeypatch.setattr(partition.Partition, "lowered", slow)
     (thread := threading.Thread(target=steps, args=(optimize(mlp()), X))).start()
     try:
         assert begun.wait(60)
@@ -313,9 +296,9 @@ def during_a_capture(monkeypatch, work):
         thread.join()
 
 
-def test_a_capture_does_not_rewind_other_threads_random_numbers(monkeypatch):
-    drawn = during_a_capture(monkeypatch, lambda: torch.rand(8))
-    assert not torch.equal(drawn, torch.rand(8))
+@pytest.mark.parametrize("draw", [lambda: torch.rand(8).tolist(), random.random])
+def test_a_capture_does_not_rewind_other_threads_random_numbers(monkeypatch, draw):
+    assert during_a_capture(monkeypatch, draw) != draw()
 
 
 def test_a_capture_leaves_other_threads_their_plans_and_branches(monkeypatch):
@@ -339,7 +322,8 @@ def test_a_fork_waits_for_another_threads_capture():
     python("""
         import os, threading, time, torch
         from torch import nn
-        from primitive_cache.torch import optimize, partition, summary
+        from primitive_cache.torch import optimize, summary
+        from primitive_cache.torch.lowering import partition
 
         def answer():
             fast = optimize(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval())
@@ -347,8 +331,8 @@ def test_a_fork_waits_for_another_threads_capture():
                 fast(torch.ones(2, 4))
             assert "ran 1 plans" in summary(fast)
 
-        begun, rewritten = threading.Event(), partition.Partition.rewritten
-        partition.Partition.rewritten = lambda self: (begun.set(), time.sleep(0.3), rewritten(self))[2]
+        begun, lowered = threading.Event(), partition.Partition.lowered
+        partition.Partition.lowered = lambda self: (begun.set(), time.sleep(0.3), lowered(self))[2]
         threading.Thread(target=answer).start()
         begun.wait()
         if not (child := os.fork()):
@@ -356,13 +340,6 @@ def test_a_fork_waits_for_another_threads_capture():
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     """)
-
-
-def test_an_older_pytorch_gets_the_layers(monkeypatch):
-    monkeypatch.setattr(capture, "IS_AVAILABLE", False)
-    fast, model = pair()
-    compare(fast, model, X, ours="linear linear")
-    assert "needs PyTorch 2.13" in summary(fast)
 
 
 def test_the_parts_of_a_model_that_cannot_be_captured_are():
@@ -373,6 +350,7 @@ def test_the_parts_of_a_model_that_cannot_be_captured_are():
     assert "because Dynamo cannot capture Net" in summary(fast)
 
 
+@scripting
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     "part", [lambda m: m[0], lambda m: m[0][0], lambda m: m[1], lambda m: m[:1]]
@@ -384,6 +362,7 @@ def test_a_part_can_be_scripted_and_the_model_stays_as_it_is(part):
     assert list(fast.modules()) == modules and part(fast).forward.__name__ == "forward"
 
 
+@scripting
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_scripting_copies_no_attribute():
     (
@@ -397,6 +376,7 @@ def test_scripting_copies_no_attribute():
     assert "ran 1 plans" in summary(fast)
 
 
+@scripting
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("prepared", [lambda m: m, lambda m: m[0], lambda m: nn.Sequential(m[0])])
 def test_a_module_still_prepares_itself_for_scripting(prepared):

@@ -200,6 +200,24 @@ class ReadOnly(dict):
         return ReadOnly, (dict(self),)
 
 
+def test_a_wrapped_forward_of_an_optimized_model_runs_the_copy():
+    model, other = optimize(linear_layers()), linear_layers()
+    model.forward = torch.no_grad()(model.forward)
+    (fast := optimize(model)).load_state_dict(other.state_dict())
+    compare(fast, other, torch.randn(3, 4), ours=2)
+
+
+@pytest.mark.parametrize("way", ["model", "weakref.proxy(model)", "[model]"])
+def test_a_hook_that_still_finds_the_original_warns(way, recwarn):
+    names = {"model": (model := linear_layers()), "weakref": weakref}
+    exec(f"found = {way}\ndef hook(*arguments): found", names)
+    optimize(model)
+    assert not recwarn
+    model[1].register_forward_hook(names["hook"])
+    with pytest.warns(RuntimeWarning, match="hook still refers to the original.*inplace=True"):
+        optimize(model)
+
+
 def test_objects_that_copy_in_their_own_way():
     model = linear_layers()
     model.shared, model.slotted, model.table = Shared(), Slotted(), ReadOnly(owner=lambda: model)

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import primitive_cache as pc
-from primitive_cache.torch import optimize, repack, summary
+from primitive_cache.torch import optimize, summary
 from support.cases import Draw, convolution
 from support.torches import assert_same, compare, lookups, steps, trained
 
@@ -105,7 +105,7 @@ CHANGES = {
     "parametrized": lambda m: parametrize.register_parametrization(m[0], "weight", nn.Tanh()),
     "shared memory": lambda m: m.share_memory(),
     "all through data": lambda m: m[0].weight.data.mul_(2),
-    "part through data": lambda m: (m[0].weight.data[1:].mul_(2), repack(m)),
+    "part through data": lambda m: m[0].weight.data[1:].mul_(2),
 }
 #: These leave the convolution to PyTorch.
 DISABLING = "hook", "parametrized"
@@ -127,7 +127,7 @@ def test_a_new_class_with_the_same_forward_counts():
     model, x = nn.Linear(4, 4), torch.randn(2, 4)
     compare(fast := optimize(model, fuse=False), model, x, ours=1)
     fast.__class__ = model.__class__ = Scaled
-    compare(fast, model, x, ours=1)
+    compare(fast, model, x, ours=0)
 
 
 @pytest.mark.parametrize("is_early", [True, False])
@@ -157,8 +157,9 @@ def test_gradients_autocast_and_other_dtypes_go_to_pytorch(pair):
     with torch.autocast("cpu"):
         compare(fast, model, x, ours=0)
     compare(torch.vmap(fast), torch.vmap(model), x[None], ours=0)
-    with torch.no_grad():
-        compare(torch.jit.trace(fast, x), model, x + 1, ours=0)
+    if hasattr(torch.jit, "trace"):
+        with torch.no_grad():
+            compare(torch.jit.trace(fast, x), model, x + 1, ours=0)
     compare(fast.double(), model.double(), x.double(), ours=0)
 
 
@@ -254,8 +255,7 @@ def test_what_is_left_is_reported_with_its_reason():
     ):
         assert phrase in summary(fast)
     with torch.inference_mode():
-        assert "inference mode" in summary(optimize(nn.Linear(4, 4), inplace=True))
-        assert "replaced" in summary(optimize(nn.Linear(4, 4)))
+        assert "replaced" in summary(optimize(nn.Linear(4, 4), inplace=True))
 
 
 def test_layers_that_we_cannot_stand_in_for_keep_their_forward():

@@ -15,15 +15,16 @@ from torch import nn
 from torch.nn import functional
 
 import primitive_cache as pc
+from primitive_cache.backends.onednn.arena import Lease, Pool
 from primitive_cache.backends.onednn.backend import OneDnn
-from primitive_cache.backends.onednn.block import Block
 from primitive_cache.backends.onednn.schedule import Run
 from primitive_cache.caching.context import current
 from primitive_cache.graph import nodes
 from primitive_cache.ir.key import Key
 from primitive_cache.recordings import keys
 from primitive_cache.recordings.writer import Writer
-from primitive_cache.torch import freezing, optimize, summary
+from primitive_cache.torch import optimize, summary
+from primitive_cache.torch.weights import offload
 from support.__init__ import python
 from support.torches import assert_same, compare, poison, steps, trained
 
@@ -48,7 +49,7 @@ class Maps(nn.Module):
 
 @pytest.mark.parametrize("width", [16, 6])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_buckets_serve_maps_of_any_size_whatever_the_block_held(width, layout):
+def test_buckets_serve_maps_of_any_size_whatever_the_arena_held(width, layout):
     fast, draw = optimize(model := trained(Maps(width))), random.Random(0).randint
     sizes = {(draw(33, 48), draw(33, 48)) for _ in range(40)}
     for size in sorted(sizes):
@@ -187,7 +188,7 @@ def test_a_large_map_is_overwritten_once_nothing_else_reads_it(batch, kept, copi
         poison()
         compare(fast, model, torch.randn(batch, 1, length), ours=2)
         plan = current().find(list(current().slots)[-1]).plan
-        assert round(plan.schedule._block_bytes / (batch * length * 64 * 4)) == copies
+        assert round(plan.schedule._arena_bytes / (batch * length * 64 * 4)) == copies
 
 
 def test_many_1d_filters_share_from_the_first_call():
@@ -213,7 +214,7 @@ def test_threads_share_a_model_under_any_size(size):
     assert pc.stats().hits + pc.stats().misses == 48 and pc.stats().entries <= size
 
 
-def test_the_block_is_counted_and_a_huge_request_does_not_keep_it():
+def test_the_arena_is_counted_and_a_huge_request_does_not_keep_it():
     def scratch():
         fast = optimize(stack())
         before = pc.memory().scratch.current
@@ -228,22 +229,24 @@ def test_the_block_is_counted_and_a_huge_request_does_not_keep_it():
     assert small >= 1000 * 256 * 4 and later <= small
 
 
-def test_a_large_block_keeps_only_the_pages_that_two_recent_requests_needed():
-    def request(block, mebibytes):
-        start = block.reserve(mebibytes << 20)
+def test_a_large_arena_keeps_only_the_pages_that_two_recent_requests_needed():
+    def request(pool, mebibytes):
+        start = (lease := Lease()).reserve(pool, mebibytes << 20)
         ctypes.memset(start, 1, mebibytes << 20)
-        block.end_request()
+        lease.end()
         return start
 
-    before, block = pc.memory().scratch.current, Block()
-    starts = [request(block, mebibytes) for mebibytes in (40, 40, 50, 36)]
+    before, pool = pc.memory().scratch.current, Pool()
+    starts = [request(pool, mebibytes) for mebibytes in (40, 40, 50, 36)]
     assert pc.memory().scratch.current - before == 40 << 20 and len(set(starts[1:])) == 1
-    assert np.count_nonzero(np.frombuffer(block._memory, np.uint8)) == 40 << 20  # Freed ones are 0.
-    request(block, 48)
+    assert (
+        np.count_nonzero(np.frombuffer(pool.idle[0]._memory, np.uint8)) == 40 << 20
+    )  # Freed ones are 0.
+    request(pool, 48)
     assert pc.memory().scratch.current - before == 48 << 20
 
 
-def test_the_block_goes_with_the_last_entry():
+def test_the_arena_goes_with_the_last_entry():
     python("""
         import torch, primitive_cache as pc
         from torch import nn
@@ -297,7 +300,7 @@ def test_freezing_cuts_no_alias_and_says_what_stays(alias):
     assert "shares their memory [1]: 0.weight" in summary(fast)
     del held
     optimize(fast, inplace=True, freeze=True)
-    assert freezing.is_frozen(fast[0].weight) and "did not freeze" not in summary(fast)
+    assert offload.is_frozen(fast[0].weight) and "did not freeze" not in summary(fast)
 
 
 def test_freezing_leaves_shared_memory_shared():
@@ -310,7 +313,7 @@ def test_freezing_leaves_shared_memory_shared():
 def test_a_model_that_has_run_on_our_kernels_can_be_frozen(fuse):
     fast = optimize(model := stack(128), fuse=fuse)
     compare(fast, model, torch.randn(5, 128), ours=2)
-    assert freezing.is_frozen(optimize(fast, inplace=True, freeze=True)[0].weight)
+    assert offload.is_frozen(optimize(fast, inplace=True, freeze=True)[0].weight)
 
 
 def test_freezing_leaves_one_copy_in_memory():
@@ -451,7 +454,8 @@ def test_a_new_tensor_that_nothing_reads_is_not_computed():
     compare(fast, model, x, ours=1)
     with torch.no_grad(), torch.profiler.profile() as profile:
         fast(x)
-    outermost = [event.name for event in profile.events() if event.cpu_parent is None]
+    parents = [(event.name, getattr(event.cpu_parent, "name", "")) for event in profile.events()]
+    outermost = [name for name, parent in parents if not parent.startswith("aten::")]
     assert outermost.count("aten::arange") == 1 and "aten::new_ones" not in outermost
 
 

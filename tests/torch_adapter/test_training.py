@@ -1,7 +1,6 @@
 """After any kind of training, an optimized model answers with its new weights."""
 
 import copy
-import gc
 import io
 import weakref
 from functools import partial
@@ -21,10 +20,7 @@ X = torch.randn(3, 2, 6, generator=torch.Generator().manual_seed(0))
 
 
 def eager():
-    """Return a model in which the first element of each parameter gets no gradient from `loss`.
-
-    A change to that element is always noticed, which would hide every other way to notice one.
-    """
+    """Return a model in which only a part of each parameter gets a gradient from `loss`."""
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)
@@ -312,10 +308,9 @@ def test_weights_that_are_nan_are_packed_once(packed):
     assert packed == [(2, 6)]
 
 
-def test_repack_follows_a_write_that_nothing_announces(fast, check):
+def test_a_write_through_numpy(fast, check):
     for layer in (fast[0], fast[4]):
         layer.weight.detach().numpy()[1:] *= 2
-        repack(fast)
         check(fast)
 
 
@@ -337,13 +332,12 @@ def test_torch_func_gets_eagers_gradients(fast):
     assert_same(gradients(fast), gradients(eager()))
 
 
-def test_watching_keeps_no_weights_alive_and_adds_one_hook(fuse, check):
+def test_watching_keeps_no_weights_alive_and_adds_no_hook(fuse, check):
     fast = optimize(eager(), fuse=fuse)
     for _ in range(2):
         check(fast, changed=False)
         repack(fast)
-    assert len(fast[0].weight._post_accumulate_grad_hooks) == 1
+    assert not fast[0].weight._post_accumulate_grad_hooks
     storage = weakref.ref(fast[0].weight.untyped_storage())
     del fast
-    gc.collect()
     assert storage() is None

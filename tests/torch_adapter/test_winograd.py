@@ -15,7 +15,7 @@ import primitive_cache as pc
 from primitive_cache.bench.speed.models import ResNet
 from primitive_cache.caching.context import current
 from primitive_cache.graph import patches
-from primitive_cache.torch import optimize, summary
+from primitive_cache.torch import optimize, stats, summary
 from support.torches import compare, poison, trained
 
 
@@ -32,14 +32,11 @@ def _at_any_size(monkeypatch):
 
 @pytest.mark.usefixtures("_at_any_size")
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "padding", "bias"),
-    [
-        *((64, 66, 1, True), (67, 64, 0, False), (130, 128, (0, 1), True)),
-        *((256, 250, (1, 0), True), (260, 256, 1, True)),
-    ],
+    ("inputs", "outputs", "padding"),
+    [(64, 66, 1), (67, 64, 0), (130, 128, (0, 1)), (256, 250, (1, 0)), (260, 256, 1)],
 )
-def test_every_size_is_as_close_as_documented(inputs, outputs, padding, bias):
-    model = nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=padding, bias=bias)).eval()
+def test_every_size_is_as_close_as_documented(inputs, outputs, padding):
+    model = nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=padding)).eval()
     fast, exact = optimize(model), copy.deepcopy(model).double()
     longest = 70 if inputs < 100 else 40
     sides = st.integers(3, longest) | st.integers(3, 9)
@@ -161,6 +158,49 @@ def test_a_model_of_mostly_other_convolutions_keeps_its_blocked_maps():
     model = nn.Sequential(*layers).eval()
     compare(optimize(model), model, torch.randn(1, 256, 20, 20), ours=3)
     assert kinds() == {"BlockedConvolution", "Copy"}
+
+
+def with_a_hole():
+    x = torch.rand(1, 64, 40, 40) * 255
+    x[..., 9:30, 11:33] = 0
+    return x
+
+
+class Unbiased(nn.Sequential):
+    def forward(self, x):
+        return self[0](x) - self[0].bias[:, None, None]
+
+
+def without_bias(model):
+    model[0].bias = None
+    return model
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        without_bias,
+        lambda m: without_bias(m).append(nn.BatchNorm2d(64).eval()),
+        lambda m: (m[0].bias.data[5].zero_(), m)[1],
+        lambda m: Unbiased(m[0]).eval(),
+    ],
+)
+def test_a_patch_of_zeros_gives_exact_zeros(prepare):
+    fast, x = optimize(model := prepare(wide())), with_a_hole()
+    with torch.no_grad():
+        assert torch.equal(
+            fast(x)[..., 10:29, 12:32] == 0, zeros := model(x)[..., 10:29, 12:32] == 0
+        )
+    assert zeros.any() and stats(fast)["plans"] == 1 and "Winograd" not in summary(fast)
+
+
+def test_the_method_follows_the_bias_and_the_summary_says_so():
+    fast, x = optimize(wide()), with_a_hole()
+    with torch.no_grad():
+        for bias, plans in ((0.1, 1), (0, 1), (-0.2, 2)):
+            fast[0].bias.data.fill_(bias)
+            assert bool(fast(x)[..., 10:29, 12:32].any()) == bool(bias)
+            assert f"used Winograd's method in {plans} plans" in summary(fast)
 
 
 def test_an_update_reaches_the_transformed_weights():

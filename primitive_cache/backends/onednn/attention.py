@@ -18,11 +18,11 @@ import numpy as np
 
 from primitive_cache import forking
 from primitive_cache.backends.onednn import footprint
+from primitive_cache.backends.onednn.addresses import array_at
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import RUNTIME_DIM_VAL, Alg, Arg, Prop
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import SUM, PrimitiveDesc
-from primitive_cache.backends.onednn.block import array_at
 from primitive_cache.backends.onednn.plan import Allocating, Buffer, OneDnnPlan, Step, address
 from primitive_cache.backends.onednn.program import Kernel
 from primitive_cache.backends.protocol import Supply
@@ -207,15 +207,14 @@ class BlockedAttention(Allocating):
         self.run([0 if array is None else address(array) for array in (*arrays, out)])
         return out
 
-    def run(self, addresses: Sequence[int]) -> None:
-        """Run on those of the query, key, value, mask and result."""
+    def run(self, addresses: Sequence[int]) -> bool:
+        """Run on those of the query, key, value, mask and result. See `clear_blind_rows`."""
         bases = addresses[-1], *addresses[:3]
         mask = self._mask and array_at(addresses, self._mask)
         for block, places, index, diagonal in self._runs:
             result, *inputs = map(operator.add, bases, places)
             block.run(inputs, result, (None if mask is None else mask[index], diagonal))
-        if mask is not None:
-            clear_blind_rows(array_at(addresses, self._tensors[0]), mask)
+        return mask is not None and clear_blind_rows(array_at(addresses, self._tensors[0]), mask)
 
 
 def _index(mask: Tensor, at: Dims, sizes: Dims) -> tuple[int | slice, ...]:
@@ -227,10 +226,15 @@ def _index(mask: Tensor, at: Dims, sizes: Dims) -> tuple[int | slice, ...]:
     return *(span.start for span in spans[:-3]), *spans[-3:]
 
 
-def clear_blind_rows(out: Any, mask: Any) -> None:
-    """The softmax of a row that sees no key is NaN. Heads that share a mask are blind alike."""
+def clear_blind_rows(out: Any, mask: Any) -> bool:
+    """Write zeros for the queries that see no key, and return whether there may have been any.
+
+    The softmax of such a row is NaN. Heads that share a mask are blind alike.
+    """
     firsts = out[..., :1, :, 0] if mask.ndim > 2 and mask.shape[-3] == 1 else out[..., 0]
-    if np.isnan(firsts).any():
-        with np.errstate(all="ignore"):
-            nothing = False if mask.dtype == bool else -math.inf
-            np.copyto(out, out.dtype.type(0), where=mask.max(-1, keepdims=True) == nothing)
+    if not np.isnan(firsts).any():
+        return False
+    with np.errstate(all="ignore"):
+        nothing = False if mask.dtype == bool else -math.inf
+        np.copyto(out, out.dtype.type(0), where=mask.max(-1, keepdims=True) == nothing)
+    return True

@@ -16,6 +16,7 @@ from primitive_cache.ir.descriptors import Softmax
 from primitive_cache.ir.tensors import Tensor
 
 _ROUNDING, _TOLERANCE, _DRIFT = 2**-24, 5e-5, 1e-5
+_MOST_VARIANCE = 1e28  # The squares of any row's deviations then add up to a finite number.
 _FEW_ROWS = 12  # Up to here, a loop is faster than NumPy.
 
 
@@ -24,9 +25,12 @@ def most_deviations(roundings: float) -> float:
     return _TOLERANCE / (_ROUNDING * roundings)
 
 
-def is_flat(mean: Any, variance: Any, eps: Any, squared_deviations: Any) -> Any:
-    """Whether a mean lies too many deviations from 0. It takes numbers or arrays."""
-    return mean * mean > (variance + eps) * squared_deviations
+def is_sound(mean: Any, variance: Any, eps: Any, squared_deviations: Any) -> Any:
+    """Whether a mean lies few deviations from 0, and nothing is NaN or near an overflow.
+
+    It takes numbers or arrays.
+    """
+    return (mean * mean <= (variance + eps) * squared_deviations) & (variance < _MOST_VARIANCE)
 
 
 class NanRows:
@@ -99,25 +103,28 @@ class FlatRows:
         self.eps = eps
         self.most_deviations = most_deviations(roundings)
         self._squared = self.most_deviations**2
+        self._most = self._squared * _MOST_VARIANCE
         self._subtraction = functools.cache(subtraction)
 
     def doubts(self, out: NDArray[Any], scratch: Any) -> NDArray[np.float32] | None:
-        """Return the means, if a row is flat."""
+        """Return the means, if a row is not sound."""
         rows = self.rows
         if rows <= _FEW_ROWS:
             listed = self._read(scratch)
             for row in range(rows):
-                if listed[row] * listed[row] > self._squared * (listed[rows + row] + self.eps):
+                mean, variance = listed[row], listed[rows + row]  # `is_sound`, without a call.
+                if not mean * mean <= self._squared * (variance + self.eps) < self._most:
                     return np.array(listed[:rows], np.float32)
             return None
         means = np.ndarray(rows, np.float32, scratch, self.offset)
         variances = np.ndarray(rows, np.float32, scratch, self.offset + 4 * rows)
         safe = self.most_deviations * (variances.item(variances.argmin()) + self.eps) ** 0.5
-        if -safe <= means.item(means.argmin()) and means.item(means.argmax()) <= safe:
+        is_near = -safe <= means.item(means.argmin()) and means.item(means.argmax()) <= safe
+        if is_near and variances.item(variances.argmax()) < _MOST_VARIANCE:
             return None
         with np.errstate(all="ignore"):
-            flat = is_flat(means.astype(np.float64), variances, self.eps, self._squared)
-        return means.copy() if flat.any() else None
+            sound = is_sound(means.astype(np.float64), variances, self.eps, self._squared)
+        return None if sound.all() else means.copy()
 
     def mend(self, plan: OneDnnPlan, arrays: Sequence[Any], out: NDArray[Any], doubts: Any) -> None:
         src, *others = arrays

@@ -34,7 +34,12 @@ def _start_of(memory: mmap.mmap) -> int:
 def release_from(memory: mmap.mmap, address: int) -> None:
     """Give back the huge pages that begin at `address` or later. They stay mapped."""
     if (start := address + -address % HUGE_PAGE - _start_of(memory)) < len(memory):
-        memory.madvise(mmap.MADV_DONTNEED, start)
+        _release(memory, start, len(memory) - start)
+
+
+def _release(memory: mmap.mmap, start: int, nbytes: int) -> None:
+    with suppress(OSError):  # After `mlockall`, pages stay until the whole mapping goes.
+        memory.madvise(mmap.MADV_DONTNEED, start, nbytes)
 
 
 # The chunk that is being filled, and its first free byte. A thread takes it out meanwhile.
@@ -55,5 +60,5 @@ def side_by_side(nbytes: int) -> NDArray[np.uint8]:
         start = first - _start_of(memory)
     _open.append((weakref.ref(memory), start + size))
     array = np.frombuffer(memory, np.uint8, nbytes, start)
-    weakref.finalize(array, memory.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
+    weakref.finalize(array, _release, memory, start, size).atexit = False
     return array

@@ -24,7 +24,8 @@ from primitive_cache.ir.dtypes import numpy_dtype
 from primitive_cache.ir.tensors import Tensor
 
 _ALIGNED_FROM = 16 << 10  # A smaller output gains less from alignment than aligning it costs.
-_SCRATCH_KEPT = 16 << 20  # A thread keeps at most this much between calls.
+# Between calls, a thread keeps a small workspace, and a larger one waits for any thread.
+_KEPT_BY_A_THREAD, _KEPT = 256 << 10, 16 << 20
 FRAMES_KEPT = max(4, os.cpu_count() or 1)
 ARGUMENT = Struct("iP")  # dnnl_exec_arg_t
 
@@ -125,6 +126,10 @@ class _Workspaces(threading.local):
 
     idle: _Workspace | None = None
 
+    def __init__(self, large: deque[_Workspace]) -> None:
+        #: All threads get the same.
+        self.large = large
+
 
 _shared: weakref.WeakValueDictionary[None, _Workspaces] = weakref.WeakValueDictionary()
 
@@ -176,7 +181,9 @@ class OneDnnPlan(Allocating):
         self.constants_at = address(self._constants)
         self._is_plain = dst.is_dense() and dst.nbytes < _ALIGNED_FROM
         self._frames: deque[_Frame] = deque(maxlen=FRAMES_KEPT)
-        self._workspaces = _shared.setdefault(None, _Workspaces())
+        self._workspaces = _shared.get(None) or _shared.setdefault(
+            None, _Workspaces(deque(maxlen=FRAMES_KEPT))
+        )
         self._bind = lib.quick.dnnl_memory_set_data_handle
         self._execute = lib.dll.dnnl_primitive_execute
 
@@ -206,7 +213,13 @@ class OneDnnPlan(Allocating):
                     return self.run(inputs, output, out, _Frame(self._lib, self.steps))
         # The workspace is taken, not borrowed: a signal handler may run an operator meanwhile.
         workspaces = self._workspaces
-        space, workspaces.idle = workspaces.idle, None
+        if self.scratch_bytes <= _KEPT_BY_A_THREAD:
+            space, workspaces.idle = workspaces.idle, None
+        else:
+            try:
+                space = workspaces.large.pop()
+            except IndexError:
+                space = None
         if space is None or space.nbytes < self.scratch_bytes:
             del space  # Free the old block before the new one is allocated.
             space = _Workspace(self._lib, self.scratch_bytes)
@@ -231,7 +244,9 @@ class OneDnnPlan(Allocating):
                     bind(memory, addresses[slot] + offset + shift)
                 check(execute(primitive, stream, count, arguments), "primitive_execute")
         doubts = None if self.check is None or out is None else self.check.doubts(out, space.block)
-        if space.nbytes <= _SCRATCH_KEPT:
+        if space.nbytes <= _KEPT_BY_A_THREAD:
             workspaces.idle = space
+        elif space.nbytes <= _KEPT:
+            workspaces.large.append(space)
         self._frames.append(frame)
         return doubts

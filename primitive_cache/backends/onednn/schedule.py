@@ -13,12 +13,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from primitive_cache import accounting, forking
+from primitive_cache.backends.onednn.addresses import array_at
+from primitive_cache.backends.onednn.arena import Lease, shared_pool
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import Setting
 from primitive_cache.backends.onednn.binding.library import check
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
-from primitive_cache.backends.onednn.block import array_at, shared_block
-from primitive_cache.backends.onednn.checks import FlatRows, is_flat
+from primitive_cache.backends.onednn.checks import FlatRows, is_sound
 from primitive_cache.backends.onednn.plan import (
     ARGUMENT,
     FRAMES_KEPT,
@@ -36,7 +37,7 @@ _UNBOUND_CALLS, _MOST_CALLS = 3, 32
 _LONG_STEP = 50  # Microseconds. Steps that take longer gain less, and wait longer for that memory.
 _FEW_ROWS = 400  # Up to here, a loop is faster than NumPy, whose code a product has just evicted.
 _UNREAD = np.empty(0)  # Stands in for a result that no check reads.
-FLAT = "a normalized row is nearly constant"
+FLAT = "a normalized row is nearly constant, NaN or huge"
 
 #: A slot of the schedule, and an offset in bytes.
 Place = tuple[int, int]
@@ -57,7 +58,7 @@ class Frame:
         #: What the caller passes to the actions.
         self.sizes: Any = None
         self.weights: Sequence[int] | None = None
-        self.block: int | None = None
+        self.arena: int | None = None
 
     def point(self, slots: Sequence[int], addresses: Sequence[int]) -> None:
         for slot, at in zip(slots, addresses, strict=True):
@@ -172,11 +173,11 @@ class _BoundFrame(Frame):
 
     def _refuse_flat_rows(self) -> None:
         if self._rows <= _FEW_ROWS:
-            found = any(map(is_flat, *self._columns))
+            are_sound = all(map(is_sound, *self._columns))
         else:
             with np.errstate(all="ignore"):
-                found = is_flat(*self._statistics, *self._limits).any()
-        if found:
+                are_sound = is_sound(*self._statistics, *self._limits).all()
+        if not are_sound:
             raise RefusalError(FLAT)
 
 
@@ -214,21 +215,21 @@ class Schedule:
         given: Sequence[int],
         weights: Sequence[int],
         offsets: dict[int, int],
-        block_bytes: int,
+        arena_bytes: int,
         work: float,
     ) -> None:
-        """A slot is `given` at each call, or holds `weights`, or lies in the thread's block.
+        """A slot is `given` at each call, or holds `weights`, or lies in the request's arena.
 
         `work` is an estimate of a call's microseconds.
         """
         self.steps = steps
         self.slots = slots
-        self._block = shared_block()
+        self._pool = shared_pool()
         self._given = given
         self._weights = weights
-        self._offsets = offsets | {slots: block_bytes}
+        self._offsets = offsets | {slots: arena_bytes}
         plans = [step.plan for step in steps if isinstance(step, Run)]
-        self._block_bytes = block_bytes + max((plan.scratch_bytes for plan in plans), default=0)
+        self._arena_bytes = arena_bytes + max((plan.scratch_bytes for plan in plans), default=0)
         self._frames: deque[Frame] = deque(maxlen=FRAMES_KEPT)
         self._unbound_calls = _UNBOUND_CALLS + min(
             work / (_LONG_STEP * len(steps) + 1), _MOST_CALLS
@@ -242,7 +243,12 @@ class Schedule:
         self._unbound_calls = 0
 
     def run(
-        self, given: Sequence[int], weights: Sequence[int], sizes: Any, frame: Frame | None = None
+        self,
+        given: Sequence[int],
+        weights: Sequence[int],
+        sizes: Any,
+        lease: Lease,
+        frame: Frame | None = None,
     ) -> None:
         """Run on addresses whose memory the caller keeps alive. Equal `weights` are one object."""
         try:
@@ -252,23 +258,17 @@ class Schedule:
         if frame is None:
             kind = _BoundFrame if self._unbound_calls < 0 else Frame
             with forking.native_code():  # A first run may set up oneDNN's statics.
-                return self.run(given, weights, sizes, kind(self))
-        if (block := self._block).is_in_use:
-            raise RefusalError("a signal handler or finalizer interrupted a plan")
-        try:
-            block.is_in_use = True
-            start = block.reserve(self._block_bytes)
-            if frame.block != start:
-                frame.block, offsets = start, self._offsets
-                frame.point([*offsets], [start + offset for offset in offsets.values()])
-            if frame.weights is not weights:
-                frame.weights = weights
-                frame.point(self._weights, weights)
-            frame.point(self._given, given)
-            frame.sizes = sizes
-            frame.run(self.steps)
-        finally:
-            block.is_in_use = False
+                return self.run(given, weights, sizes, lease, kind(self))
+        start = lease.reserve(self._pool, self._arena_bytes)
+        if frame.arena != start:
+            frame.arena, offsets = start, self._offsets
+            frame.point([*offsets], [start + offset for offset in offsets.values()])
+        if frame.weights is not weights:
+            frame.weights = weights
+            frame.point(self._weights, weights)
+        frame.point(self._given, given)
+        frame.sizes = sizes
+        frame.run(self.steps)
         if type(frame) is _BoundFrame:
             self._frames.append(frame)  # An exception has dropped it.
         return None

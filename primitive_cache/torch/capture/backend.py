@@ -1,0 +1,32 @@
+"""Our backend for Dynamo, which `torch.compile` finds as "primitive_cache"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from primitive_cache.torch import eligibility, lowering
+from primitive_cache.torch.capture import private_api, self_check, strides
+from primitive_cache.torch.lowering import nodes
+from primitive_cache.torch.report import Report
+from primitive_cache.torch.weights import offload
+
+
+def compile_graph(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    report, probe = Report(), strides.Probe()
+    if reason := self_check.obstacle_to_backend():
+        return lowering.refused(module, report, reason, "PyTorch runs it as it is").function
+    if any(probe.misjudged(node, nodes.example(node)) for node in module.graph.nodes):
+        reason, cure = "Dynamo misjudges a result's strides", "use optimize, which corrects them"
+        return lowering.refused(module, report, reason, cure).function
+    inputs = [
+        lowering.Input(value, None, private_api.is_marked_static(value)) for value in examples
+    ]
+    offload.leave_checkpoints(
+        i.value for i in inputs if i.is_held and eligibility.is_strided(i.value)
+    )
+    function = lowering.lower(module, inputs, report, "").function
+    report.captured(["torch.compile made it"], 0.0)
+    return function

@@ -1,0 +1,110 @@
+"""Correct what Dynamo traces with: sizes that it would pin, and wrong strides.
+
+Where its numbers differ from Python's, the capture is refused.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+
+from primitive_cache.errors import RefusalError
+from primitive_cache.torch.capture import strides
+from primitive_cache.torch.lowering import effects, nodes
+
+
+def without_guards(select: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch picks a convolution's kernel by size, and each threshold would cost a capture.
+
+    All those on the CPU give the same layout, which is all that Dynamo asks for.
+    """
+    sizes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+    with sizes.suppress_guards() if sizes and x.device.type == "cpu" else nullcontext():
+        return select(x, *args, **kwargs)
+
+
+def with_growing_length(
+    size_source: Callable[..., Any],
+    produce: Callable[..., Any],
+    env: Any,
+    shape: Any,
+    source: Any,
+    context: Any,
+    **options: Any,
+) -> Any:
+    """Dynamo takes each size of 1 for a constant, so a cache of one token would cost a capture.
+
+    A cache is (batch, heads, length, width), and lies within another object. Code that treats a
+    length of 1 apart still gets its guard.
+    """
+    sizes = produce(env, shape, source, context, **options)
+    is_held = hasattr(getattr(source, "base", None), "base")
+    if is_held and len(shape) == 4 and sizes[2] == 1 < min(shape[1], shape[3]):
+        sizes[2] = env.create_symbol(
+            1,
+            size_source(source, 2),
+            context.dynamic_sizes[2],
+            do_not_specialize_zero_one=True,
+            symbolic_context=context,
+        )
+        if sizes[2].is_Symbol:
+            env.constrain_symbol_range(sizes[2], 1, sys.maxsize - 1)
+    return sizes
+
+
+class Examples:
+    """Computes the example of each node in one capture."""
+
+    def __init__(self) -> None:
+        self._probe = strides.Probe()
+
+    def corrected(self, compute: Callable[[], Any], node: fx.Node) -> Any:
+        _require_pythons_number(node)
+        target = node.target
+        if nodes.spelling(node) == "max_pool1d":
+            node.target = _pooled
+        elif nodes.spelling(node) == "scaled_dot_product_attention":
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _decided)
+        try:
+            value = compute()
+        except Exception as error:
+            # Dynamo would go on in the model's `except`, though real tensors may raise nothing.
+            raise RefusalError(str(error) or type(error).__name__) from error
+        finally:
+            node.target = target
+        self._probe.correct(node, value)
+        return value
+
+
+def _require_pythons_number(node: fx.Node) -> None:
+    kinds = {type(nodes.example(argument)) for argument in node.args}
+    is_of_size = bool(node.args) and isinstance(nodes.example(node.args[0]), torch.SymInt)
+    if node.target in (round, "__round__") and is_of_size and (node.args[1:] or node.kwargs):
+        raise RefusalError("it rounds a size to digits")
+    is_mixed = kinds & {int, torch.SymInt} and kinds & {float, torch.SymFloat}
+    if node.target in (torch.sym_max, torch.sym_min) and is_mixed:
+        raise RefusalError("it takes the min or max of an int and a float that depend on a size")
+
+
+def require_exact(graph: fx.Graph) -> None:
+    """Dynamo goes on with the sizes that a tensor had before it got other memory."""
+    if any(nodes.called(node) in effects.REBINDERS for node in graph.nodes):
+        raise RefusalError("it assigns to a tensor's .data")
+
+
+def _decided(argument: fx.Node) -> Any:
+    """Attention takes no symbolic flag, such as `is_causal=length > 1`. This guards its value."""
+    value = nodes.example(argument)
+    return bool(value) if isinstance(value, torch.SymBool) else argument
+
+
+def _pooled(*args: Any, **kwargs: Any) -> Any:
+    """`max_pool1d` would pin its input's sizes, and so cost a capture for each."""
+    *given, has_indices = args if len(args) > 6 else (*args, kwargs.pop("return_indices", False))
+    both = torch.nn.functional.max_pool1d_with_indices(*given, **kwargs)
+    return both if has_indices else both[0]

@@ -1,0 +1,88 @@
+"""How Dynamo is set while it captures for us. No other thread or later compilation sees that."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import random
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from primitive_cache.torch.capture import corrections
+from primitive_cache.torch.capture.private_api import Dynamo
+
+# These log a traceback for a failure that we answer by running the original.
+_LOUD = "torch._subclasses.fake_tensor", "torch._dynamo.convert_frame", "torch._guards"
+
+
+@contextmanager
+def for_capture(dynamo: Dynamo, compute_example: Callable[..., Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for config, values in dynamo.settings:
+            stack.enter_context(config.patch(**values))
+        for (home, name), instead in _patches(dynamo, compute_example):
+            stack.enter_context(_on_this_thread(home, name, instead))
+        stack.enter_context(_quietly())
+        if gc.isenabled():  # Collections would take a twelfth of the time.
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+def _patches(dynamo: Dynamo, compute_example: Callable[..., Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield each function's place, and what is called instead, with the function as an argument."""
+    yield dynamo.compute_example, compute_example
+    yield dynamo.select_convolution, corrections.without_guards
+    yield dynamo.make_sizes, partial(corrections.with_growing_length, dynamo.size_source)
+    if dynamo.mark_compiling:  # Traced code sees `is_compiling()` true anyway.
+        yield dynamo.mark_compiling, nullcontext
+    if threading.active_count() > 1:
+        # A capture ends by rewinding these, so other threads would draw their numbers twice.
+        yield (torch.random, "set_rng_state"), _not_at_all
+        yield (random, "setstate"), _not_at_all
+
+
+def without_warnings() -> AbstractContextManager[None]:
+    """Unlike `catch_warnings`, this leaves other threads alone."""
+    return _on_this_thread(warnings, "showwarning", _not_at_all)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    owner = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread != owner or record.levelno < logging.WARNING
+
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, _LOUD):
+            logger.addFilter(is_shown)
+            stack.callback(logger.removeFilter, is_shown)
+        yield
+
+
+@contextmanager
+def _on_this_thread(home: Any, name: str, instead: Callable[..., Any]) -> Iterator[None]:
+    original, owners = getattr(home, name), [threading.get_ident()]
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() in owners:
+            return instead(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    try:
+        setattr(home, name, chosen)
+        yield
+    finally:
+        owners.clear()  # A module that was imported meanwhile may have kept `chosen`.
+        setattr(home, name, original)
+
+
+def _not_at_all(*args: Any, **kwargs: Any) -> None:
+    """Do nothing."""

@@ -1,0 +1,49 @@
+"""Drop nodes that change nothing, that nothing reads, or that repeat another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from primitive_cache.torch.lowering import effects, nodes
+
+# None of these draws a random number, or fails on arguments that Dynamo has let pass.
+_VIEWS = {"unsqueeze", "squeeze", "view", "expand", "t", "transpose", "permute", "getitem"}
+_FACTORIES = {"arange", "zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones"}
+
+
+def drop_idle(graph: fx.Graph) -> None:
+    """An idle dropout returns its input, but its example is a copy. So its aliases are renamed."""
+    renamed: dict[int | None, int | None] = {}
+    for node in list(graph.nodes):
+        if (own := nodes.storage(node)) in renamed:
+            node.meta["storage"] = renamed[own]
+        if effects.is_idle(node) and own is not None:
+            renamed[own] = nodes.storage(node.args[0])
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def _is_view(node: fx.Node) -> bool:
+    """One whose index is a tensor does not count, since that may change or be out of range."""
+    owners = [own for own in map(nodes.storage, node.all_input_nodes) if own is not None]
+    return nodes.spelling(node) in _VIEWS and owners == [nodes.storage(node)]
+
+
+def drop_unread(graph: fx.Graph) -> None:
+    """transformers makes a range for each axis of a mask, though most masks read only two."""
+    for node in reversed(graph.nodes):
+        if not node.users and (nodes.spelling(node) in _FACTORIES or _is_view(node)):
+            graph.erase_node(node)
+
+
+def join_equal_views(graph: fx.Graph) -> None:
+    """Let all layers share one view of the rotary angles, so that they are planned as equals."""
+    known: dict[tuple[Any, ...], fx.Node] = {}
+    for node in list(graph.nodes):
+        if _is_view(node) and all(map(effects.is_pure, node.users)):
+            first = known.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)

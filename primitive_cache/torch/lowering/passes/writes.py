@@ -1,0 +1,32 @@
+"""Find the writes in place that no other node can tell from pure operations."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from torch import fx
+
+from primitive_cache.torch.lowering import effects
+from primitive_cache.torch.lowering.nodes import spelling, storage
+
+
+def mark_private_writes(graph: fx.Graph) -> None:
+    """Whoever used the target of such a node afterwards now uses the node."""
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    aliases: dict[int | None, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.op.startswith("call") and node.args and effects.is_in_place(node):
+            target: Any = node.args[0]
+            earlier = aliases[storage(target)]
+            is_private = bool(earlier) and all(
+                alias.op.startswith("call")
+                and spelling(alias)
+                and (alias is target or all(position[u] <= position[node] for u in alias.users))
+                for alias in earlier
+            )
+            if is_private and storage(node) == storage(target):
+                node.meta["is_private_write"] = True
+                for user in [user for user in target.users if position[user] > position[node]]:
+                    user.replace_input_with(target, node)
+        aliases[storage(node)].append(node)

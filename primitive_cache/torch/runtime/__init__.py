@@ -1,0 +1,1 @@
+"""What a lowered graph calls when it runs."""

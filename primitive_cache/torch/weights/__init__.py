@@ -1,0 +1,1 @@
+"""Notice changes to weights, keep their packed copies, and move them between memory and files."""

@@ -1,0 +1,119 @@
+"""`summary` and `stats` count the whole model, and name each cut and each capture's reason."""
+
+import io
+import json
+import pickletools
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from primitive_cache.graph import planning
+from primitive_cache.torch import optimize, stats, summary
+from support.torches import TwoLines, compare, steps
+
+pytestmark = pytest.mark.filterwarnings("ignore:little or nothing")
+X = torch.linspace(-1, 1, 12).view(3, 4)
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.recurrent = nn.Embedding(99, 4), nn.GRU(4, 4)
+        self.head = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
+
+    def forward(self, tokens):
+        return self.head(self.recurrent(self.table(tokens))[0])
+
+
+def test_a_recurrent_layer_counts_though_no_graph_holds_it():
+    fast = optimize(model := Tagger().eval())
+    for _ in range(3):
+        assert stats(fast)["share"] == 32 / (32 + 96) and summary(fast).startswith("25% ")
+        compare(fast, model, torch.ones(5, dtype=torch.long), ours=2)
+
+
+@pytest.mark.parametrize(
+    ("body", "share"),
+    [
+        (lambda m, x: m.a(x) + m.own[:3, :4], 1),
+        (lambda m, x: m.a(x) @ m.own, 1),
+        (lambda m, x: torch.einsum("bi,io->bo", m.a(x), m.own), 0.5),
+        (lambda m, x: m.a(x) @ m.own.flip(0), 1),
+        (lambda m, x: m.a(x) @ m.own * x.sum().tolist() if x.tolist() else x, 0.5),
+    ],
+)
+def test_a_bare_parameter_counts_if_it_may_be_in_a_product(body, share):
+    (model := TwoLines(body).eval()).own = nn.Parameter(torch.randn(4, 8))
+    assert "linear" in steps(fast := optimize(model), X)
+    assert stats(fast)["share"] == share
+
+
+@torch.library.custom_op("tests::experts", mutates_args=())
+def experts(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
+
+
+experts.register_fake(lambda x, weight: x @ weight)
+
+
+def test_a_custom_operation_counts_as_a_product():
+    (model := TwoLines(lambda m, x: experts(m.a(x), m.own)).eval()).own = nn.Parameter(
+        torch.randn(4, 8)
+    )
+    compare(fast := optimize(model), model, X, ours=1)
+    assert stats(fast)["share"] == 0.5 and stats(fast)["kept_by_pytorch"] == {"experts": ["own"]}
+
+
+def test_a_layer_that_stops_running_on_our_kernels_stops_counting():
+    fast = optimize(TwoLines(lambda m, x: m.b(m.a(x))).eval(), fuse=False)
+    with fast.a.register_forward_hook(lambda *given: None):
+        steps(fast, X)
+    assert stats(fast)["share"] == 0.5 and stats(fast)["kept_by_pytorch"] == {
+        "Linear": ["a.weight"]
+    }
+    steps(fast, X)
+    assert stats(fast)["share"] == 1
+
+
+def test_each_operation_between_plans_is_named_with_its_reason():
+    def body(m, x):
+        y = m.b(functional.softplus(m.a(x.cos())).flip(0))
+        return m.a(y**5).sin()
+
+    compare(fast := optimize(model := TwoLines(body).eval()), model, X, ours=3)
+    assert [cut.partition(",")[0] for cut in stats(fast)["cuts"]] == ["softplus", "flip", "pow"]
+    assert "cut a plan at pow, because plans take only the exponents" in summary(fast)
+
+
+def test_each_capture_has_its_reason():
+    (model := TwoLines(lambda m, x: m.a(x) * m.scale).eval()).scale = 2.0
+    fast = optimize(model)
+    steps(fast, X), steps(fast, X[:1])
+    fast.scale = 3.0
+    steps(fast, X[:1])
+    first, second, third = stats(fast)["captures"]
+    assert "first call" in first and "args[0]" in second and "module.scale == 2.0" in third
+    assert "captured 3 graphs" in summary(fast) and third in summary(fast)
+    assert json.loads(json.dumps(stats(fast))) == stats(fast)
+
+
+@pytest.mark.parametrize("error", [ValueError, RuntimeError, IndexError])
+def test_a_bug_in_the_planner_is_no_refusal(monkeypatch, error):
+    def plan(*given):
+        raise error("a bug")
+
+    monkeypatch.setattr(planning.Planner, "plan", plan)
+    with pytest.raises(error, match="a bug"):
+        steps(optimize(TwoLines(lambda m, x: m.a(x)).eval()), X)
+
+
+def test_a_saved_model_names_one_function_of_ours_and_keeps_its_counts():
+    steps(fast := optimize(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval()), X)
+    torch.save(fast, file := io.BytesIO())
+    opcodes = pickletools.genops(zipfile.ZipFile(file).read("archive/data.pkl"))
+    names = {name for code, name, _ in opcodes if code.name == "GLOBAL" and "primitive" in name}
+    assert names == {"primitive_cache.torch.stored restore"}
+    assert stats(torch.load(io.BytesIO(file.getvalue()), weights_only=False)) == stats(fast)
