@@ -29,9 +29,9 @@ from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Dims, Tensor, dense_
 CREATION, PRODUCTS_PER_MICROSECOND = 400, 70_000
 _STEP, _ROWS_PER_PASS = 5, 8
 _LONGEST_SINGLE = 512
-# With so many rows and weights, a few calls on spare rows cost more than a finer tile's creation.
+# From these counts of rows and weights on, padding rows soon costs more than creating a finer tile.
 _FINE_FROM, _HEAVY = 128, 1 << 17
-# From here on, two threads save more than a reorder costs to create. NumPy copies long rows fast.
+# A copy of so many bytes repays a reorder's creation. For long rows NumPy stays ahead for longer.
 _LARGE_COPY, _LARGE_COPY_OF_ROWS, _LONG_ROW = 256 << 10, 2 << 20, 64
 
 #: A plan, and the bytes by which each of its slots is shifted.
@@ -82,7 +82,7 @@ class Assembly:
         self.parts: set[object] = set()
         #: The convolutions that run by Winograd's method.
         self.patched = 0
-        #: The bytes of what is no part.
+        #: The bytes of the primitives that this plan owns, and shares with no other.
         self.held_bytes = 0
         self._private: dict[Descriptor, OneDnnPlan] = {}
         self._supply = supply
@@ -99,7 +99,7 @@ class Assembly:
         return part
 
     def _exact(self, d: Descriptor) -> OneDnnPlan:
-        """Where sizes vary, such a plan goes with its entry. Only convolutions often recur."""
+        """Return a plan for exactly `d`. Where sizes vary, only a convolution's is shared."""
         if isinstance(d, Convolution) and d.src.ndim == 3:
             d = replace(d, asked=None)  # With a tile's kernel, it needs no second copy of weights.
         if self.is_exact or isinstance(d, Convolution | BlockedConvolution):
@@ -336,7 +336,7 @@ def _act_on(slots: list[int], action: Action, frame: Frame) -> None:
 
 
 def _arranged(lives: dict[int, list[int]]) -> tuple[dict[int, int], int]:
-    """Give each slot the lowest offset that is free while it lives. They come in order of birth."""
+    """Give each slot the lowest offset that is free while it lives. Slots come by first use."""
     offsets, end = {}, 0
     alive: list[tuple[int, int, int]] = []
     for slot, (nbytes, first, last) in lives.items():

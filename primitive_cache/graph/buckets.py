@@ -145,5 +145,5 @@ def enforce(check: bounds.Check, padded: Tensor, extent: int, frame: Frame) -> N
 
 
 def write_growth(factor: Tensor, extent: int, area: int, frame: Frame) -> None:
-    """Write by how much a mean over the padded map falls short."""
+    """Write the factor that turns a mean over the padded map into one over the true map."""
     array_at(frame.addresses, factor)[...] = area / prod(frame.sizes.extents[extent])

@@ -30,7 +30,7 @@ _CONVOLUTION = 3 * CREATION
 _FEWEST_CALLS, _MOST_CALLS = 2, 32
 _FEWEST_BITS, _SMALL_SIDE = 3, 128
 _MANY_FILTERS = 6
-_MEMORY_IN_CALLS = 3  # An exact plan also takes memory, which is worth the time of so many calls.
+_MEMORY_IN_CALLS = 3  # An exact plan's memory is priced as the time of this many calls.
 
 
 class Plan:
@@ -134,7 +134,7 @@ def rebuilt(key: Key, supply: Supply) -> Entry:
 
 @functools.lru_cache(256)
 def _has_many_tiles(text: str) -> bool:
-    """Such a graph shares from its first call, or a later one would stall over their creation."""
+    """Whether a graph should use tiles from its first call, lest a later call create them all."""
     rows = rows_of(text)
     return sum(row.op == "convolution" and row.options[0][0] == 1 for row in rows) >= _MANY_FILTERS
 

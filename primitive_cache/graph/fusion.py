@@ -40,7 +40,7 @@ _FORMULAS: list[tuple[Any, Callable[..., Node | None]]] = [
         ),
     ),
 ]
-# These are short, or cost less than another pass over the result.
+# These activations cost less within a product's kernel than in a pass of their own.
 _FUSED = {"relu", "leaky_relu", "elu", "gelu", "gelu_tanh", "silu", "swish", "sigmoid", "tanh"}
 _FUSED |= {"hardswish", "hardsigmoid", "clamp"}
 

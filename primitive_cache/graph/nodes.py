@@ -21,7 +21,7 @@ VIEWS = "reshape", "expand", "permute", "slice", "select"
 PRODUCTS = "linear", "convolution"
 #: The option of a filter that Winograd's method must leave alone.
 DIRECT = "direct"
-_MOST = 0.6  # Of the weights of all convolutions.
+_LEAST_SHARE = 0.6  # The least share of all filters' weights that Winograd's method must take.
 
 
 @dataclass(eq=False)
@@ -136,4 +136,5 @@ def patches_of(text: str) -> dict[int, Dims]:
             is_free = dtype == "float32" and DIRECT not in marks and form.output_padding is None
             if is_free and (patch := winograd.patch_for(shape, form.window, form.groups)):
                 patches[number] = patch
-    return patches if sum(map(sizes.__getitem__, patches)) >= _MOST * sum(sizes.values()) else {}
+    taken = sum(map(sizes.__getitem__, patches))
+    return patches if taken >= _LEAST_SHARE * sum(sizes.values()) else {}

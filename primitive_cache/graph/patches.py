@@ -19,10 +19,10 @@ from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor
 _LEAST_BIAS = 1e-5  # Over the norm of its filter, which is the result's scale for inputs near 1.
 _REGION_BYTES = 2 << 20
 _TALL = 4  # Rows of patches for each column. They lengthen the products of a transform across.
-_FEWEST_PATCHES = 128  # In a region, since each reads all weights.
+_FEWEST_PATCHES = 128  # Per region, since each region reads all weights again.
 # The multiplications from which it saves more than its steps cost, and than their creation too.
 _FEWEST_PRODUCTS, _FEWEST_FOR_ONE_CALL = 6e6, 3e8
-_MOST_SHARE = 0.6  # Of the plain convolution's multiplications.
+_MOST_SHARE = 0.6  # The most multiplications that it may need, as a share of the plain method's.
 # A wide layer with few patches only reads its weights, which a matrix product does best.
 _WIDE, _FEW_PATCHES, _FEW_WITH_AVX2 = 256 * 256, 8, 24
 # A transform across takes a small product for each column of patches. Many of those pay only for
@@ -43,7 +43,7 @@ def hides_rounding(weight: Any, bias: Any) -> bool:
 
 
 def pays(a: Assembly, d: Convolution, patch: Dims) -> bool:
-    """If it would pay only in an exact plan, count what is lost until then."""
+    """Whether Winograd's method is faster here. If only in an exact plan, count the loss."""
     (count, _, height, width), channels = d.dst.shape, prod(d.weight.shape[:2])
     rows, columns = -(-height // patch[0]), -(-width // patch[1])
     # The plain convolution skips the padding, which is much of a thin map.

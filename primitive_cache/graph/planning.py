@@ -168,7 +168,7 @@ class Planner(Layouts):
         return Value(self.apply(operator.rule, inputs, *options))
 
     def by_rows(self, values: Values, *options: Any) -> Value:
-        """Tiles need dense rows."""
+        """Plan a normalization on dense rows, which tiles need."""
         return self.by_rule([Value(self.dense(self.plain(values[0]))), *values[1:]], *options)
 
     def group_norm(self, values: Values, *options: Any) -> Value:
@@ -213,7 +213,7 @@ class Planner(Layouts):
         return self.by_rule(values, kind)
 
     def _spread(self, value: Value, other: Value) -> Value:
-        """Repeat what a batch shares, such as its positions. Else each length takes a primitive."""
+        """Copy an operand to the whole batch, since a broadcast needs a primitive per length."""
         tensor, whole = value.tensor, other.tensor
         is_shared = tensor.ndim == whole.ndim > 2 and tensor.shape == (1, *whole.shape[1:])
         is_plain = whole.is_dense() and not (value.lanes or other.lanes or self.is_weight(tensor))

@@ -25,7 +25,7 @@ from primitive_cache.ir.tensors import Dims, channels_last
 
 
 def linear(a: Layouts, values: Values, activation: Any, is_result: bool) -> Value:
-    """Between temporaries, it may run on more rows than there are."""
+    """Plan a linear layer. If it reads and writes temporaries, it may run on padded rows."""
     x, weight, bias, residual = (value and a.dense(a.plain(value)) for value in values)
     options, batch = ("linear", activation, None, True), x.shape[:-1]
     rows = single_tile(prod(batch), weight) if not a.is_exact and x.dtype == "float32" else None
@@ -81,7 +81,7 @@ def _by_patches(
 
 
 def _suits_blocks(x: Value) -> bool:
-    """Maps that are channels-last already stay so."""
+    """Whether a convolution should take its channels in blocks. Channels-last maps stay so."""
     lanes, channels = library.load().lanes, x.tensor.shape[1]
     is_last = not x.lanes and x.tensor.strides[1] == 1
     return lanes >= 8 and (channels < lanes or not (channels % lanes or is_last))

@@ -78,7 +78,7 @@ class _Rebinding:
         self._claim(model)
 
     def _claim(self, value: Any, is_searched: bool = True) -> None:
-        """What only a hook holds is no part of the model, though `deepcopy` has copied it."""
+        """Note the copies of the model's parts. An object that only a hook holds is no part."""
         if type(value) is tuple:
             for held in value:
                 self._claim(held)

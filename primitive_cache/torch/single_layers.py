@@ -84,6 +84,7 @@ def _stamp(module: Any, tensors: list[Tensor], code: list[tuple[Any, str]]) -> l
 class LayerForward(StandIn):
     """Reads the module's parameters at each call, and packs them again when they have changed."""
 
+    __slots__ = ("_keeper", "_state")
     form = "layer"
 
     def __init__(self, module: nn.Module, report: Report, name: str) -> None:

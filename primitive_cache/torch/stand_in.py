@@ -31,6 +31,17 @@ class StandIn:
     #: The name under which `stored` knows the class.
     form: ClassVar[str]
 
+    # `functools.wraps` copies `__dict__` into a wrapper, so that must stay empty.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_attributes",
+        "_class",
+        "_reference",
+        "_successor",
+        "name",
+        "report",
+    )
     __name__ = "forward"
 
     def __init__(self, module: nn.Module, report: Report, name: str) -> None:
@@ -38,7 +49,8 @@ class StandIn:
         self.report, self.name = report, name
         self._reference = weakref.ref(module, partial(_leave, weakref.ref(self)))
         self.remember(module)
-        vars(module).update({"forward": self, _REDUCE: self.reduce_module})
+        vars(module).setdefault("forward", self)
+        vars(module).setdefault(_REDUCE, self.reduce_module)
 
     def remember(self, module: nn.Module) -> None:
         """Call this at each call, since a program may assign `__class__` or `__dict__`."""

@@ -1,7 +1,9 @@
 """The copy that `optimize` makes has functions that refer to it, and not to the original."""
 
+import copy
+import pickle
 import weakref
-from functools import partial
+from functools import partial, update_wrapper
 from types import MethodType
 
 import pytest
@@ -198,6 +200,28 @@ class ReadOnly(dict):
 
     def __reduce__(self):
         return ReadOnly, (dict(self),)
+
+
+def through_the_old_forward(module, x):
+    return module.old_forward(x) * 2
+
+
+@pytest.mark.parametrize("part", [lambda m: m, lambda m: m[0]])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, optimize, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_forward_that_is_wrapped_as_accelerate_does_it(part, clone):
+    fast, other, x = optimize(linear_layers()), linear_layers(), torch.randn(3, 4)
+    with torch.no_grad():
+        fast(x)
+    for module in map(part, (fast, other)):
+        module.old_forward = module.forward
+        module.forward = update_wrapper(
+            partial(through_the_old_forward, module), module.old_forward
+        )
+    (twin := clone(fast)).load_state_dict(other.state_dict())
+    with torch.no_grad():
+        torch.testing.assert_close(twin(x), other(x))
 
 
 def test_a_wrapped_forward_of_an_optimized_model_runs_the_copy():

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import os
 import random
 import types
@@ -175,6 +176,38 @@ def test_a_key_that_is_set_later(monkeypatch, read, table, key):
     for each in (fast, model):
         monkeypatch.setitem(table(each), key, "5")
     assert not torch.equal(model(X), before)
+    compare(fast, model, X, ours=1)
+
+
+@functools.lru_cache
+def drawn_once(size):
+    return torch.randn(size, size)
+
+
+@functools.cache
+def counted(size):
+    return torch.arange(size)
+
+
+def test_a_cached_function_is_captured_only_if_it_would_give_the_same_again():
+    compare(*pair(lambda m, x: m.a(x) @ drawn_once(4)), X, ours="linear")
+    compare(*pair(lambda m, x: m.a(x) * counted(4)), X, ours="[linear]")
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        (lambda m, y: 1 / (y * m.zero), lambda m: setattr(m, "zero", -0.0)),
+        (lambda m, y: y * m.nested[0][0], lambda m: m.nested[0].__setitem__(0, 5)),
+        (lambda m, y: y * len(m.nested[0]), lambda m: m.nested[0].append(5)),
+        (lambda m, y: y * next(iter(m.ordered.values())), lambda m: m.ordered.move_to_end("a")),
+    ],
+)
+def test_a_small_change_to_an_attribute(read, change):
+    model = TwoLines(lambda m, x: read(m, m.a(x))).eval()
+    model.zero, model.nested, model.ordered = 0.0, ([1], 2), collections.OrderedDict(a=1, b=2)
+    compare(fast := optimize(model), model, X, ours=1)
+    change(fast), change(model)
     compare(fast, model, X, ours=1)
 
 

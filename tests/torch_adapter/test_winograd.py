@@ -194,6 +194,27 @@ def test_a_patch_of_zeros_gives_exact_zeros(prepare):
     assert zeros.any() and stats(fast)["plans"] == 1 and "Winograd" not in summary(fast)
 
 
+class Deciding(nn.Sequential):
+    def forward(self, x):
+        return self.decide(self[0](x).relu())
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda y: functional.max_unpool2d(*functional.max_pool2d(y, 2, return_indices=True), 2),
+        lambda y: y * (y == functional.max_pool2d(y, 3, 1, 1)),
+        lambda y: (y[..., 1:] - y[..., :-1]).sign(),
+    ],
+)
+def test_ties_in_a_flat_region_stay_ties(decide):
+    (model := Deciding(*wide()).eval()).decide, x = decide, torch.full((1, 64, 40, 40), 0.5)
+    with torch.no_grad():
+        ours, theirs = ((fast := optimize(model))(x), model(x))
+    torch.testing.assert_close(ours[..., 4:-4, 4:-4], theirs[..., 4:-4, 4:-4])
+    assert stats(fast)["plans"] and not stats(fast)["winograd_plans"]
+
+
 def test_the_method_follows_the_bias_and_the_summary_says_so():
     fast, x = optimize(wide()), with_a_hole()
     with torch.no_grad():

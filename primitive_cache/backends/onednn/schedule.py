@@ -34,7 +34,7 @@ from primitive_cache.ir.tensors import CONSTANTS, SCRATCH, Tensor
 _STEP_BYTES, _BOUND_STEP_BYTES = 500, 2500
 # Most shapes never return. Binding a frame costs what it saves in this many calls.
 _UNBOUND_CALLS, _MOST_CALLS = 3, 32
-_LONG_STEP = 50  # Microseconds. Steps that take longer gain less, and wait longer for that memory.
+_LONG_STEP = 50  # Microseconds. Longer steps gain less from binding, so it is put off for them.
 _FEW_ROWS = 400  # Up to here, a loop is faster than NumPy, whose code a product has just evicted.
 _UNREAD = np.empty(0)  # Stands in for a result that no check reads.
 FLAT = "a normalized row is nearly constant, NaN or huge"
@@ -83,7 +83,7 @@ class Frame:
 class _BoundFrame(Frame):
     """Has memory objects of its own for all steps, so a call binds only what has moved.
 
-    It holds them as numbers. So many objects would bring on a full garbage collection.
+    It holds them as numbers, since thousands of Python objects would bring on a full collection.
     """
 
     def __init__(self, schedule: Schedule) -> None:
@@ -195,7 +195,7 @@ def _check(run: Run, frame: Frame) -> None:
 
 
 def _mend(plan: OneDnnPlan, out: Any, doubts: Any) -> None:
-    """The inputs may be gone, so this works only for a check that needs no more than the result."""
+    """Mend a result in place. A check that needs the inputs refuses, since they may be gone."""
     if plan.check is None or isinstance(plan.check, FlatRows):
         raise RefusalError(FLAT)
     plan.check.mend(plan, (), out, doubts)
@@ -239,7 +239,7 @@ class Schedule:
         self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
 
     def bind_at_once(self) -> None:
-        """Hear that this schedule will run often."""
+        """Bind a frame at the first call, since this schedule will run often."""
         self._unbound_calls = 0
 
     def run(

@@ -45,14 +45,19 @@ def _may_have_caught(error: type, entries: Sequence[Any], code: Sequence[CodeTyp
 
 
 def _form(value: Any) -> Any:
-    """Return a mapping's keys in order, an object's attributes, or the sign of a zero."""
+    """Return the sign of a zero, a tuple's text, a mapping's keys, or an object's attributes."""
     if isinstance(value, float):
         return math.copysign(1, value)
+    if isinstance(value, tuple):
+        return repr(value)
     return list(value if isinstance(value, dict) else vars(value))
 
 
 def _unguarded_forms(entries: Sequence[Any], code: Sequence[CodeType]) -> Iterable[str]:
-    """Dynamo forgets a key or an attribute that it did not find, `move_to_end`, and -0.0."""
+    """Yield the values whose changes Dynamo may miss.
+
+    It forgets a key or attribute that it did not find, `move_to_end`, a list in a tuple, and -0.0.
+    """
     misses_key, misses_attribute = (
         _may_have_caught(e, entries, code) for e in (KeyError, AttributeError)
     )
@@ -60,7 +65,10 @@ def _unguarded_forms(entries: Sequence[Any], code: Sequence[CodeType]) -> Iterab
         value, name = entry.value, entry.orig_guard.name
         is_given = name.startswith(("L['args']", "L['kwargs']"))
         if isinstance(value, float):
-            is_unguarded = value == 0 and is_given
+            is_unguarded = value == 0 and not name.endswith((".p", "dropout"))
+        elif isinstance(value, tuple):
+            is_constant = entry.guard_type in ("CONSTANT_MATCH", "EQUALS_MATCH")
+            is_unguarded = is_constant and any(mark in repr(value) for mark in "[{")
         elif isinstance(value, dict) and not any(value is v for v in vars(os.environ).values()):
             is_ordered = isinstance(value, OrderedDict) and entry.guard_type == "DICT_KEYS_MATCH"
             is_modules = name.endswith((*_MODULES_OWN, "__dict__"))
@@ -146,9 +154,10 @@ class Assumptions:
             self._environment = now
         for name, (reader, form) in self._forms.items():
             if (found := _form(eval(reader, scope))) != form:
-                changed = set(found) ^ set(form) if "G['" in name else None
+                is_registry = "G['" in name and isinstance(form, list)
+                changed = set(found) ^ set(form) if is_registry else None
                 if not changed or self._may_read(changed):
-                    raise StaleError(f"{name} has other keys, attributes or another sign")
+                    raise StaleError(f"{name} has changed")
                 self._forms[name] = reader, found
 
 

@@ -1,13 +1,17 @@
 """Correct what Dynamo traces with: sizes that it would pin, and wrong strides.
 
-Where its numbers differ from Python's, the capture is refused.
+Where its numbers or functions differ from Python's, the capture is refused.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
+import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
@@ -16,6 +20,8 @@ from torch import fx
 from primitive_cache.errors import RefusalError
 from primitive_cache.torch.capture import strides
 from primitive_cache.torch.lowering import effects, nodes
+
+_CACHED = type(functools.cache(int))
 
 
 def without_guards(select: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,6 +101,28 @@ def require_exact(graph: fx.Graph) -> None:
     """Dynamo goes on with the sizes that a tensor had before it got other memory."""
     if any(nodes.called(node) in effects.REBINDERS for node in graph.nodes):
         raise RefusalError("it assigns to a tensor's .data")
+
+
+def unrepeatable_places(graph: fx.Graph) -> set[str]:
+    """Return the stack traces of the nodes that may give another result at another call."""
+    given = {node for node in graph.find_nodes(op="placeholder") if nodes.storage(node)}
+    return {
+        node.stack_trace or ""
+        for node in graph.nodes
+        if effects.may_draw(node) or not given.isdisjoint(node.all_input_nodes)
+    }
+
+
+def require_pythons_functions(values: Iterable[Any], unrepeatable: set[str]) -> None:
+    """Look among the guarded values for functions that Dynamo does not call as Python would."""
+    for value in values:
+        is_method = type(value) in (MethodType, BuiltinMethodType)
+        if value is random or isinstance(value.__self__ if is_method else value, random.Random):
+            raise RefusalError("it draws Python's random numbers")  # That would precede the graph.
+        if type(function := value.__func__ if type(value) is MethodType else value) is _CACHED:
+            name = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_name", "")
+            if any(f", in {name}\n" in trace for trace in unrepeatable):
+                raise RefusalError(f"Dynamo would skip the cache of {name}")
 
 
 def _decided(argument: fx.Node) -> Any:

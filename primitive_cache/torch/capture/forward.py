@@ -28,6 +28,7 @@ _MOST_UNUSED, _PAUSE = 4, 256
 
 @stored.restores("capture")
 class CapturedForward(StandIn):
+    __slots__ = ("_captures", "_failure", "_graphs", "_unused", "_waited")
     form = "capture"
 
     def __init__(self, module: nn.Module, report: Report, name: str) -> None:

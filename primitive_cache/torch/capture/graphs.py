@@ -7,7 +7,6 @@ has `forward`'s other effects only after the graph, so a capture has none at all
 from __future__ import annotations
 
 import itertools
-import random
 import re
 import threading
 import types
@@ -180,6 +179,7 @@ class _Job:
         self._examples = corrections.Examples()
         self._functions: list[tuple[Any, str]] = []
         self._code: list[types.CodeType] = []
+        self._unrepeatable: set[str] = set()
 
     def failure(self, error: Exception, cause: BaseException | None) -> FailureError:
         return FailureError(f"Dynamo cannot capture {self._kind} ({_gist(error)})", cause=cause)
@@ -208,6 +208,7 @@ class _Job:
             corrections.require_exact(graph)
             lowering.require_stock(graph)  # The graph's code would apply a patch once more.
             self.nodes, self._functions = len(graph.nodes), nodes.definitions(graph)
+            self._unrepeatable = corrections.unrepeatable_places(graph)
             self._code = list(dict.fromkeys(self._dynamo.traced_code()))
             recover = recovery.Recovery(graph, any(map(assumptions.handlers, self._code)))
             held = itertools.chain(
@@ -227,8 +228,7 @@ class _Job:
         with self._apart():
             if self.graph is None:
                 raise FailureError("the call has no operation for our backend", is_lasting=False)
-            if any(map(_is_pythons_generator, (entry.value for entry in entries))):
-                raise RefusalError("it draws Python's random numbers")  # That precedes the graph.
+            corrections.require_pythons_functions((e.value for e in entries), self._unrepeatable)
             self.graph.assumptions = assumptions.Assumptions(
                 entries, self._code, self._functions, self.scope
             )
@@ -244,11 +244,6 @@ def _backend(module: fx.GraphModule, examples: list[Any], **options: Any) -> Cal
 def _filter(entries: Sequence[Any]) -> list[bool]:
     assert _current.job is not None
     return _current.job.filter(entries)
-
-
-def _is_pythons_generator(value: Any) -> bool:
-    is_method = isinstance(value, types.MethodType | types.BuiltinMethodType)
-    return value is random or isinstance(value.__self__ if is_method else value, random.Random)
 
 
 def _gist(error: BaseException) -> str:

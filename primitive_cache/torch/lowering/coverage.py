@@ -44,7 +44,7 @@ class Coverage:
         self._since_plan, self._has_plan = Counter(), True
 
     def kept(self, node: fx.Node, reason: str | None) -> None:
-        """Hear of a node that PyTorch runs. An empty batch says nothing of the weights."""
+        """Note a node that PyTorch runs. One on an empty batch says nothing about its weights."""
         operands = node.all_input_nodes
         may_multiply = _PRODUCT.search(called(node)) or not is_built_in(node)
         if may_multiply and not any(dtype_of(n) and 0 in shape_of(n) for n in operands):
@@ -53,7 +53,7 @@ class Coverage:
             self.cut(node, reason)
 
     def cut(self, node: fx.Node, reason: str) -> None:
-        """It counts only if there is a plan on either side."""
+        """Note a cut at a node. It is reported only if a plan comes before it and one after."""
         if self._has_plan:
             self._since_plan[f"{called(node).lstrip('.')}, because {reason}"] += 1
 

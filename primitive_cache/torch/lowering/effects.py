@@ -98,7 +98,7 @@ def is_idle(node: fx.Node) -> bool:
 
 
 def changes_shapes(node: fx.Node) -> bool:
-    """After such a node, the examples of earlier ones no longer hold."""
+    """Whether a node changes a tensor's shape in place, which makes earlier examples wrong."""
     return called(node) in _RESHAPERS or "out" in node.kwargs
 
 

@@ -56,6 +56,6 @@ class Emitter:
         return self.known[node]
 
     def copy(self, node: fx.Node) -> None:
-        """The examples are left behind, so that the new graph holds no fake tensor."""
+        """Copy a node without its example, so that the new graph holds no fake tensor."""
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.need)
         self.known[node] = self.graph.create_node(node.op, node.target, args, kwargs, node.name)

@@ -41,7 +41,7 @@ def spelling(node: fx.Node) -> str:
 
 
 def called(node: fx.Node) -> str:
-    """Return the name of whatever a node calls, without an overload. It may be anyone's."""
+    """Return the name of what a node calls, be it PyTorch's or not, without an overload."""
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     return spelling(node) or str(name).partition(".")[0]
 

@@ -14,7 +14,7 @@ from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.errors import RefusalError
 from primitive_cache.graph import fusion
 from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Node, as_text
-from primitive_cache.torch.lowering import effects, nodes
+from primitive_cache.torch.lowering import effects, exposure, nodes
 from primitive_cache.torch.lowering.converters import (
     RESHAPES,
     SPLITS,
@@ -39,7 +39,7 @@ from primitive_cache.torch.runtime import loader
 from primitive_cache.torch.runtime.subgraph import Subgraph
 from primitive_cache.torch.weights import offload
 
-# What may be computed once, if it is computed of weights alone.
+# These operations are computed once and stored, if all their operands are weights.
 _FOLDED = {*RESHAPES, *SPLITS, "_weight_norm", "norm", "cat", "stack", "getitem", ".T"}
 _FOLDED |= {"t", "transpose", "permute", "to", "float", "expand", "repeat"}
 _FOLDED |= {"add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "exp", "mean", "var", "sum"}
@@ -85,6 +85,7 @@ class Partition:
         self._given: dict[fx.Node, int] = {}
         self._names: dict[fx.Node, str] = {}
         self._symbols: dict[Any, Any] = {}
+        self._exposed = exposure.exposed_convolutions(graph)
         self._views = Views()
         self._open = Members()
         self._is_frozen = self._has_plan = False
@@ -148,7 +149,7 @@ class Partition:
         return self._out.graph
 
     def _keep(self, node: fx.Node, reason: str) -> None:
-        """Leave a node to PyTorch. It may run before the open subgraph, if neither can tell."""
+        """Leave a node to PyTorch. If it is pure and independent, the subgraph stays open."""
         is_pure = node.op == "get_attr" or effects.is_pure(node)
         is_between = not is_pure or self._reads_open(node)
         if is_between:
@@ -282,16 +283,14 @@ class Partition:
         fused, notes = fusion.fuse([*inputs, *builder.nodes.values(), *results])
         self.coverage.fusions += notes
         self.coverage.planned(members.nodes)
-        # A model that reads a bias elsewhere may subtract it again, and expose Winograd's rounding.
-        biases = [tree.inputs[2] for tree in members.nodes.values() if tree.op == "convolution"]
-        shares_bias = any(bias and len(bias.node.users) > 1 for bias in biases)
+        is_exposed = any(node in self._exposed for node in members.nodes)
         subgraph = Subgraph(
             as_text(fused),
             [node.recipe for node in fused if node.op == "weight"],
             [node.dtype for node in inputs],
             self._original(members, builder.inputs, outputs),
             self._report,
-            may_use_winograd=not (shares_bias or self._is_frozen),  # Frozen weights must not grow.
+            may_use_winograd=not (is_exposed or self._is_frozen),  # Frozen weights must not grow.
         )
         self._has_plan = True
         sizes = tuple(map(self._out.size, builder.sizes))

@@ -52,7 +52,7 @@ def expand_attention_layers(graph: fx.Graph) -> None:
 
 
 def _is_first(node: fx.Node) -> bool:
-    """The second result would be the attention's weights."""
+    """Whether a node is an attention's output, and not its weights, which come second."""
     is_item = node.target is operator.getitem
     return spelling(node) in _BODIES or (is_item and example(node.args[1]) == 0)
 
@@ -76,7 +76,7 @@ def _fused(mask: Any, is_causal: bool = False) -> Any:
 
 
 def _in_steps(mask: Any, query: Any, key: Any, value: Any) -> Any:
-    """With `need_weights`, PyTorch computes it so. The fused form has NaN in fewer places."""
+    """Attend step by step, as PyTorch does with `need_weights`, so that NaN lands alike."""
     scores = (query * shape_of(query.node)[-1] ** -0.5).matmul(key.transpose(-2, -1))
     return (scores if mask is None else scores + mask).softmax(-1).matmul(value)
 

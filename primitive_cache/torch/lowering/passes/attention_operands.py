@@ -14,7 +14,7 @@ from primitive_cache.torch.runtime import masks
 from primitive_cache.torch.runtime.masks import Recalled
 
 _ATTENTION = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-# Their results follow from their arguments alone.
+# The results of these operations depend only on their arguments.
 _PLAIN = {"arange", "new_ones", "new_zeros", "ones", "zeros", "full", "to", "bool", "long"}
 _PLAIN |= {"add", "sub", "ge", "gt", "le", "lt", "eq", "ne", "and", "or", "invert", "tril", "triu"}
 _PLAIN |= {"getitem", "expand", "unsqueeze", "view", "reshape"}

@@ -14,7 +14,7 @@ _FACTORIES = {"arange", "zeros", "ones", "zeros_like", "ones_like", "new_zeros",
 
 
 def drop_idle(graph: fx.Graph) -> None:
-    """An idle dropout returns its input, but its example is a copy. So its aliases are renamed."""
+    """Drop nodes that return their input. Views of such a node get that input's storage."""
     renamed: dict[int | None, int | None] = {}
     for node in list(graph.nodes):
         if (own := nodes.storage(node)) in renamed:
@@ -26,7 +26,7 @@ def drop_idle(graph: fx.Graph) -> None:
 
 
 def _is_view(node: fx.Node) -> bool:
-    """One whose index is a tensor does not count, since that may change or be out of range."""
+    """Whether a node is a view. Indexing by a tensor is none, since it may change or fail."""
     owners = [own for own in map(nodes.storage, node.all_input_nodes) if own is not None]
     return nodes.spelling(node) in _VIEWS and owners == [nodes.storage(node)]
 

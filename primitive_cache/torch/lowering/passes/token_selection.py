@@ -53,7 +53,7 @@ def _index_of(node: fx.Node) -> tuple[Any, ...] | None:
 
 
 def _operands_by_rows(node: fx.Node, rows: tuple[Any, ...]) -> list[fx.Node] | None:
-    """Return those that have the `rows`, if each row of the result follows from its own in them."""
+    """Return a node's operands, if each row of its result depends only on that row of theirs."""
     if not (tree := _computation(node)) or shape_of(node)[:-1] != rows:
         return None
     is_by_rows = (
@@ -83,7 +83,7 @@ def _steps_before(selection: fx.Node) -> dict[fx.Node, list[fx.Node]]:
 def _narrow(
     selection: fx.Node, index: tuple[Any, ...], steps: dict[fx.Node, list[fx.Node]]
 ) -> None:
-    """The steps keep their axes, since their arguments may count them."""
+    """Move a selection before the steps. They keep the axis, since their arguments count axes."""
     kept = tuple(slice(item, item + 1 or None) if type(item) is int else item for item in index)
     (whole,), graph = selection.all_input_nodes, selection.graph
     with example(whole).fake_mode:

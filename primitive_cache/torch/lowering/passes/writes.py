@@ -12,7 +12,7 @@ from primitive_cache.torch.lowering.nodes import spelling, storage
 
 
 def mark_private_writes(graph: fx.Graph) -> None:
-    """Whoever used the target of such a node afterwards now uses the node."""
+    """Mark those nodes, and let later readers of each one's target read the node instead."""
     position = {node: at for at, node in enumerate(graph.nodes)}
     aliases: dict[int | None, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
