@@ -53,3 +53,12 @@ def count_tensors(storage: torch.UntypedStorage) -> float:
         return float(_storage_users(storage._cdata) - 1)  # Its Python object is a user too.
     except (AttributeError, TypeError):
         return float("inf")
+
+
+def may_be_viewed(tensor: Tensor) -> bool:
+    """Whether another object may already point into a tensor's memory."""
+    storage = tensor.untyped_storage()
+    if (count := count_tensors(storage)) < float("inf"):
+        return count > 1
+    # Older CPU builds cannot count. Their only writable view is `numpy()`, which forbids resizing.
+    return not storage.resizable() or storage.nbytes() != tensor.nbytes

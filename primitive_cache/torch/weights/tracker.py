@@ -69,9 +69,9 @@ class Watch:
         return not self.is_flagged and self._copy is not None
 
     def _flag(self, tensor: Tensor) -> bool:
-        if not self._may_flag or internals.count_tensors(storage := tensor.untyped_storage()) > 1:
+        if not self._may_flag or internals.may_be_viewed(tensor):
             return False
-        for other in list(_watches[storage].values()):
+        for other in list(_watches[tensor.untyped_storage()].values()):
             if other is not self:  # It would take the new flag for its own.
                 other.retire()
         try:
