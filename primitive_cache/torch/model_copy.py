@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dis
 import functools
 import gc
 import warnings
@@ -57,10 +58,14 @@ def _function_that_reaches(original: nn.Module, copied: nn.Module) -> str | None
         held = _parts(value) or gc.get_referents(value)
         if type(value) is FunctionType:
             function, names = function or value.__qualname__, value.__globals__
-            held = [*_parts(value), *(names[n] for n in value.__code__.co_names if n in names)]
+            held = [*_parts(value), *(names[n] for n in _globals_read(value) if n in names)]
         if len(waiting) < _MOST_SEARCHED:
             waiting += [(item, function) for item in held if gc.is_tracked(item)]
     return None
+
+
+def _globals_read(function: FunctionType) -> set[str]:
+    return {i.argval for i in dis.get_instructions(function) if i.opname == "LOAD_GLOBAL"}
 
 
 class _Rebinding:

@@ -235,6 +235,8 @@ def test_a_wrapped_forward_of_an_optimized_model_runs_the_copy():
 def test_a_hook_that_still_finds_the_original_warns(way, recwarn):
     names = {"model": (model := linear_layers()), "weakref": weakref}
     exec(f"found = {way}\ndef hook(*arguments): found", names)
+    exec("def harmless(module, args, y): module.found", names)
+    model[0].register_forward_hook(names["harmless"])
     optimize(model)
     assert not recwarn
     model[1].register_forward_hook(names["hook"])

@@ -117,6 +117,16 @@ def test_the_backend_leaves_graphs_to_a_pytorch_that_lacks_a_name(monkeypatch):
         compare(torch.compile(model := mlp(), backend="primitive_cache"), model, X, ours=0)
 
 
+@pytest.mark.usefixtures("newer")
+def test_the_backend_on_a_newer_pytorch(monkeypatch):
+    torch.compiler.reset()
+    compare(torch.compile(model := mlp(), backend="primitive_cache"), model, X, ours=2)
+    monkeypatch.setattr(partition.Partition, "lowered", lambda self: 1 / 0)
+    torch.compiler.reset()
+    with pytest.warns(RuntimeWarning, match="raised ZeroDivisionError"):
+        compare(torch.compile(model, backend="primitive_cache"), model, X, ours=0)
+
+
 def test_without_the_flag_weights_are_compared():
     python("""
         import pytest, torch

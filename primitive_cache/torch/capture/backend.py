@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from primitive_cache.torch import eligibility, lowering
@@ -15,9 +17,19 @@ from primitive_cache.torch.weights import offload
 
 
 def compile_graph(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    report, probe = Report(), strides.Probe()
-    if reason := self_check.obstacle_to_backend():
-        return lowering.refused(module, report, reason, "PyTorch runs it as it is").function
+    report, reason = Report(), self_check.obstacle_to_backend()
+    if not reason and self_check.is_tested():
+        return _lowered(module, examples, report)
+    if not reason:
+        try:  # The passes change a graph, so they get a copy.
+            return _lowered(fx.GraphModule(module, copy.deepcopy(module.graph)), examples, report)
+        except Exception as error:  # Any part of PyTorch may have changed.
+            reason = f"lowering it raised {type(error).__name__} on PyTorch {torch.__version__}"
+    return lowering.refused(module, report, reason, "PyTorch runs it as it is").function
+
+
+def _lowered(module: fx.GraphModule, examples: list[Any], report: Report) -> Callable[..., Any]:
+    probe = strides.Probe()
     if any(probe.misjudged(node, nodes.example(node)) for node in module.graph.nodes):
         reason, cure = "Dynamo misjudges a result's strides", "use optimize, which corrects them"
         return lowering.refused(module, report, reason, cure).function
