@@ -100,6 +100,21 @@ def test_an_error_within_a_graph_is_not_taken_for_a_kernels():
     signal.signal(signal.SIGUSR1, before)
 
 
+@pytest.mark.parametrize("install", [sys.settrace, sys.setprofile])
+def test_a_first_call_at_a_debuggers_prompt_costs_no_later_plan(install):
+    fast, results = optimize(model := mlp()), []
+
+    def prompt(frame, event, argument):
+        install(None)
+        results.append(fast(X))
+
+    with torch.no_grad():
+        install(prompt)
+        mlp()
+        torch.testing.assert_close(results, [model(X)])
+    compare(fast, model, X, ours="[linear+relu linear]")
+
+
 def test_a_handler_that_returns_may_call_the_model():
     compare(optimize(model := mlp()), model, X, ours=2)
     for at in points(optimize(model), 8):

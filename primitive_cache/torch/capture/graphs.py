@@ -74,6 +74,8 @@ def is_capturing() -> bool:
 def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return type(module).forward(module, *args, **kwargs)
+    if _current.scope is None and _current.job is not None:
+        _current.job.was_skipped = True
     return MISS
 
 
@@ -151,6 +153,9 @@ class Graphs:
         except FailureError:
             raise
         except Exception as error:
+            if job.was_skipped:  # From Python 3.12, Dynamo skips all that a trace function calls.
+                reason = "Dynamo skipped the call, as it does at a debugger's prompt"
+                raise FailureError(reason, is_lasting=False) from None
             job.error = job.error or job.failure(error, error)
         finally:
             _current.scope, _current.job = outer, None
@@ -174,6 +179,8 @@ class _Job:
         #: Why the earlier graphs did not fit.
         self.reason = ""
         self.error: Exception | None = None
+        #: Whether Dynamo left the call to Python without a look at the model.
+        self.was_skipped = False
         self._graphs, self._dynamo, self._held = graphs, dynamo, held
         self._kind = type(scope["L"]["module"]).__name__
         self._examples = corrections.Examples()
