@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 import random
+import threading
 import types
 
 import numpy as np
@@ -46,15 +47,37 @@ def test_what_dynamo_imitates_inexactly_is_left_to_eager(finish):
     assert "cannot capture" in summary(fast)
 
 
-def test_pythons_random_numbers_are_drawn_once():
-    from random import uniform
+@pytest.fixture(params=["alone", "beside a thread"])
+def threads(request):
+    """Beside another thread, a capture must not rewind the generators."""
+    stop = threading.Event()
+    other = threading.Thread(target=stop.wait)
+    if request.param != "alone":
+        other.start()
+    yield
+    stop.set()
+    if other.ident:
+        other.join()
 
-    fast, model = pair(lambda m, x: m.a(x) * uniform(1, 2))
+
+OWN_GENERATOR = random.Random()
+DRAWS = {
+    "imported": lambda uniform=random.uniform: uniform(1, 2),
+    "several": lambda: random.random() + random.randint(1, 9) + random.randrange(5),
+    "inlined": lambda: random.gauss(2, 0.1) + random.choice([1, 2, 3]),
+    "own generator": lambda: OWN_GENERATOR.uniform(1, 2),
+    "before a break": lambda: random.random() + len(str(torch.ones(1))),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_pythons_random_numbers_are_drawn_once(threads, draw):
+    fast, model = pair(lambda m, x: m.a(x) * draw())
     results = []
     for each in (fast, model):
-        random.seed(0)
+        random.seed(0), OWN_GENERATOR.seed(1)
         with torch.no_grad():
-            results.append((each(X), each(X), random.random()))
+            results.append((each(X), each(X), random.random(), OWN_GENERATOR.random()))
     assert_same(*results)
 
 

@@ -21,6 +21,8 @@ from primitive_cache.errors import RefusalError
 from primitive_cache.torch.capture import strides
 from primitive_cache.torch.lowering import effects, nodes
 
+#: Dynamo would draw them all before the graph.
+DRAWS = "it draws Python's random numbers"
 _CACHED = type(functools.cache(int))
 
 
@@ -118,7 +120,7 @@ def require_pythons_functions(values: Iterable[Any], unrepeatable: set[str]) -> 
     for value in values:
         is_method = type(value) in (MethodType, BuiltinMethodType)
         if value is random or isinstance(value.__self__ if is_method else value, random.Random):
-            raise RefusalError("it draws Python's random numbers")  # That would precede the graph.
+            raise RefusalError(DRAWS)
         if type(function := value.__func__ if type(value) is MethodType else value) is _CACHED:
             name = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_name", "")
             if any(f", in {name}\n" in trace for trace in unrepeatable):

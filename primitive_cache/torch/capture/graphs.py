@@ -142,7 +142,11 @@ class Graphs:
         try:
             _current.scope, _current.job = None, job
             compiled = torch.compile(self.function, backend=_backend, **options)
-            with settings.for_capture(dynamo, job.compute_example):
+            with settings.for_capture(
+                dynamo,
+                (dynamo.compute_example, job.compute_example),
+                (dynamo.draw_example, job.refuse_draw),
+            ):
                 compiled(module, args, kwargs)
             raise FailureError("torch.compile is turned off", is_lasting=False)
         except _Reached:
@@ -208,6 +212,10 @@ class _Job:
     ) -> Any:
         with self._apart():
             return self._examples.corrected(lambda: compute(node, *args, **kwargs), node)
+
+    def refuse_draw(self, *arguments: Any) -> None:
+        with self._apart():
+            raise RefusalError(corrections.DRAWS)
 
     def lower(self, module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         with self._apart():

@@ -53,6 +53,7 @@ class Dynamo(NamedTuple):
     compute_example: Patch
     select_convolution: Patch
     make_sizes: Patch
+    draw_example: Patch
     mark_compiling: Patch | None
 
 
@@ -117,6 +118,8 @@ def load() -> Dynamo:
         make_sizes=_patch(
             "torch.fx.experimental.symbolic_shapes:ShapeEnv", "_produce_dyn_sizes_from_int_tuple"
         ),
+        # It draws an example from the program's own generator, which then skips that number.
+        draw_example=_patch("torch._dynamo.variables.user_defined", "call_random_fn"),
         # Before 2.16 it makes `is_compiling()` true in all threads, which then take other branches.
         mark_compiling=(
             _patch("torch.compiler", "_compile_session_context") if version() < (2, 16) else None

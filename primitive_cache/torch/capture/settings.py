@@ -15,18 +15,19 @@ from typing import Any
 import torch
 
 from primitive_cache.torch.capture import corrections
-from primitive_cache.torch.capture.private_api import Dynamo
+from primitive_cache.torch.capture.private_api import Dynamo, Patch
 
 # These log a traceback for a failure that we answer by running the original.
 _LOUD = "torch._subclasses.fake_tensor", "torch._dynamo.convert_frame", "torch._guards"
 
 
 @contextmanager
-def for_capture(dynamo: Dynamo, compute_example: Callable[..., Any]) -> Iterator[None]:
+def for_capture(dynamo: Dynamo, *callbacks: tuple[Patch, Callable[..., Any]]) -> Iterator[None]:
+    """`callbacks` are the patches that belong to one capture."""
     with ExitStack() as stack:
         for config, values in dynamo.settings:
             stack.enter_context(config.patch(**values))
-        for (home, name), instead in _patches(dynamo, compute_example):
+        for (home, name), instead in (*callbacks, *_patches(dynamo)):
             stack.enter_context(_on_this_thread(home, name, instead))
         stack.enter_context(_quietly())
         if gc.isenabled():  # Collections would take a twelfth of the time.
@@ -35,9 +36,8 @@ def for_capture(dynamo: Dynamo, compute_example: Callable[..., Any]) -> Iterator
         yield
 
 
-def _patches(dynamo: Dynamo, compute_example: Callable[..., Any]) -> Iterator[tuple[Any, Any]]:
+def _patches(dynamo: Dynamo) -> Iterator[tuple[Any, Any]]:
     """Yield each function's place, and what is called instead, with the function as an argument."""
-    yield dynamo.compute_example, compute_example
     yield dynamo.select_convolution, corrections.without_guards
     yield dynamo.make_sizes, partial(corrections.with_growing_length, dynamo.size_source)
     if dynamo.mark_compiling:  # Traced code sees `is_compiling()` true anyway.
