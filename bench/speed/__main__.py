@@ -67,6 +67,8 @@ def _run(a: argparse.Namespace) -> None:
 
         if a.suite == "examples":
             networks.examples(sizes)
+        elif a.suite == "nan-checks":
+            networks.nan_checks(sizes, a.model or _MODELS, a.count)
         elif a.suite == "race":
             race.race(sizes, a.model or _MODELS, a.variant or _RIVALS, a.count)
         else:
@@ -89,6 +91,7 @@ def main() -> None:
             "sweep",
             "examples",
             "race",
+            "nan-checks",
             "torch-memory",
             "policies",
             "policies-simulated",

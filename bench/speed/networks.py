@@ -1,4 +1,4 @@
-"""Whole networks beside PyTorch: the examples, and the memory of `optimize`."""
+"""Whole networks beside PyTorch: the examples, and the memory and checks of `optimize`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import runpy
 from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from primitive_cache.bench.speed.timing import rss, show
 from primitive_cache.bench.text import mebibytes, seconds
 from primitive_cache.bench.workers import pool
 from primitive_cache.errors import InputError
+from primitive_cache.graph import bounds
 
 
 @torch.inference_mode()
@@ -46,6 +48,32 @@ def examples(sizes: Sizes) -> None:
             worst = max(worst, error(result, expected.numpy()))
         rows.append((name, *map(seconds, totals), f"{totals[1] / totals[0]:.2f}", f"{worst:.0e}"))
     show("The examples, creation included", ("model", "ours", "PyTorch", "ratio", "error"), rows)
+
+
+@torch.inference_mode()
+def nan_checks(sizes: Sizes, names: Sequence[str], count: int | None) -> None:
+    """Time the checks that keep NaN in plans, as a share of each model's whole time."""
+    enforce, spent = bounds.enforce, list[float]()
+
+    def timed(*arguments: Any) -> None:
+        start = perf_counter()
+        enforce(*arguments)
+        spent.append(perf_counter() - start)
+
+    rows, bounds.enforce = [], timed  # type: ignore[assignment]
+    for name in names:
+        with torch.inference_mode(False):
+            IN_PYTORCH["optimize"](model := WORKLOADS[name].load())
+        first, *others = requests(name, sizes, count)
+        WORKLOADS[name].answer(model, *first)
+        spent.clear()
+        start = perf_counter()
+        for request in others:
+            WORKLOADS[name].answer(model, *request)
+        share = sum(spent) / (perf_counter() - start)
+        rows.append((name, f"{len(spent) / len(others):.1f}", f"{share:.1%}"))
+    bounds.enforce = enforce
+    show("The checks for NaN in plans", ("model", "for each request", "share of the time"), rows)
 
 
 def _memory(

@@ -8,6 +8,7 @@ import os
 import random
 import threading
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -215,6 +216,13 @@ def counted(size):
 def test_a_cached_function_is_captured_only_if_it_would_give_the_same_again():
     compare(*pair(lambda m, x: m.a(x) @ drawn_once(4)), X, ours="linear")
     compare(*pair(lambda m, x: m.a(x) * counted(4)), X, ours="[linear]")
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_harmless_cached_function_draws_no_warning():
+    before = list(warnings.filters)
+    compare(*pair(lambda m, x: counted(4) + m.a(x)), X, ours="[linear]")
+    assert not [f for f in warnings.filters if "Dynamo" in str(f[1]) and f not in before]
 
 
 @pytest.mark.parametrize(

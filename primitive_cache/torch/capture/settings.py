@@ -5,10 +5,11 @@ from __future__ import annotations
 import gc
 import logging
 import random
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from primitive_cache.torch.capture.private_api import Dynamo, Patch
 
 # These log a traceback for a failure that we answer by running the original.
 _LOUD = "torch._subclasses.fake_tensor", "torch._dynamo.convert_frame", "torch._guards"
+# Dynamo warns that it skips a function's cache. `corrections` refuses where that could matter.
+_CACHE_WARNING = "ignore", re.compile("Dynamo detected a call to a `functools"), Warning, None, 0
 
 
 @contextmanager
@@ -64,7 +67,16 @@ def _quietly() -> Iterator[None]:
         for logger in map(logging.getLogger, _LOUD):
             logger.addFilter(is_shown)
             stack.callback(logger.removeFilter, is_shown)
+        # `catch_warnings` would undo the filters that other threads add meanwhile.
+        filters: Any = warnings.filters
+        filters.insert(0, _CACHE_WARNING)
+        stack.callback(_discard, filters, _CACHE_WARNING)
         yield
+
+
+def _discard(filters: list[Any], entry: Any) -> None:
+    with suppress(ValueError):  # `resetwarnings` may have come between.
+        filters.remove(entry)
 
 
 @contextmanager
