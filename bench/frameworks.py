@@ -19,6 +19,12 @@ class Framework(NamedTuple):
 #: The name for a log that shows a cache in front of oneDNN's, but not whose.
 UNNAMED = "unnamed"
 FRAMEWORKS = {
+    "paddle": Framework(
+        "PaddlePaddle",
+        "libpaddle",
+        -1,
+        "PaddlePaddle uses oneDNN in a predictor whose config has enable_mkldnn()",
+    ),
     "openvino": Framework(
         "OpenVINO",
         "libopenvino",
@@ -45,6 +51,7 @@ FRAMEWORKS = {
     ),
     "onednn": Framework("oneDNN", "", 0, "the command ran nothing on oneDNN"),
 }
+_ON_OPENMP = "paddle", "pytorch", "mxnet"
 
 
 def front_of(name: str) -> int:
@@ -52,11 +59,12 @@ def front_of(name: str) -> int:
 
 
 def in_memory_map(text: str) -> set[str]:
-    return {name for name, known in FRAMEWORKS.items() if known.library and known.library in text}
+    found = {name for name, known in FRAMEWORKS.items() if known.library and known.library in text}
+    return found - {"openvino"} if "paddle" in found else found  # PaddlePaddle links to a copy.
 
 
 def likeliest(loaded: Collection[str], runtime: str = "") -> str:
-    """Choose among those that a program loaded. PyTorch and MXNet run oneDNN on OpenMP."""
+    """Choose among those that a program loaded. Their threads tell the two groups apart."""
     names = [name for name in FRAMEWORKS if name in loaded]
-    fitting = [n for n in names if (n in ("pytorch", "mxnet")) == (runtime == "OpenMP")]
+    fitting = [n for n in names if (n in _ON_OPENMP) == (runtime == "OpenMP")]
     return next(iter(fitting if runtime and fitting else names), "")

@@ -1,10 +1,14 @@
-"""Watch a command's processes from outside."""
+"""Watch a command's processes from outside, and leave their lives as they would be."""
 
 from __future__ import annotations
 
 import re
-from contextlib import suppress
+import signal
+import subprocess
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -14,6 +18,33 @@ from primitive_cache.bench import frameworks
 TICK_SECONDS = 0.1
 _EARLY_SAMPLES, _SAMPLES_PER_SCAN = 100, 10
 _PEAK = re.compile(rb"VmHWM:\s*(\d+)")
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Any) -> Iterator[None]:
+    """A signal that is ignored, as under `nohup`, stays ignored, for us and for the command."""
+    heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+    previous = {number: signal.signal(number, handler) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def successor(script: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+    """Run a shell script once its stdin is closed, which `kill -9` of this process does too.
+
+    `$said` is then a line that was written there. No signal to our group or terminal reaches it.
+    """
+    return subprocess.Popen(
+        ["/bin/sh", "-c", f"read said; read rest; {script}", "sh", *arguments],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        **options,
+    )
 
 
 class Tree:

@@ -74,6 +74,8 @@ class Row:
     pooled_creation_seconds: float | None = None
     differences: list[Difference] | None = None
     _timeline: list[int] = field(default_factory=list, repr=False)
+    #: The lookups whose kernels were too large to run.
+    _unrun: int = field(default=0, repr=False)
     _timings: Timings | None = field(default=None, repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:

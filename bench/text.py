@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 
@@ -30,6 +31,12 @@ def percent(share: float) -> str:
         if abs(share) >= 0.001
         else f"{share:.2%}"
     )
+
+
+def times(factor: float) -> str:
+    """Round a factor above 1 up."""
+    rounded = math.ceil(factor * 10) / 10 if factor < 3 else math.ceil(factor)
+    return f"{rounded:,g} times"
 
 
 def table(rows: Sequence[Sequence[str]], labels: int = 1) -> list[str]:

@@ -57,6 +57,14 @@ def canonical(name: str) -> str:
     return _plain(name)
 
 
+def name_of(policy: str | Policy) -> str:
+    """Return a policy's registered name, or else that of its class."""
+    if isinstance(policy, str):
+        return policy if ":" in policy else _plain(policy)
+    kind: object = type(policy)
+    return next((name for name, own in BUILT_IN.items() if own is kind), type(policy).__name__)
+
+
 def checked(name: str) -> str:
     """Return `canonical(name)`, once the policy has been seen to load."""
     create(name)

@@ -164,7 +164,14 @@ def test_the_docs_name_every_public_name_and_their_links_lead_somewhere():
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", "docs/cache.md", "docs/operators.md", "docs/policies.md", "docs/pytorch.md"],
+    [
+        "README.md",
+        "docs/cache.md",
+        "docs/operators.md",
+        "docs/policies.md",
+        "docs/pytorch.md",
+        "docs/tables.md",
+    ],
 )
 def test_the_docs_examples_run(tmp_path, name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)

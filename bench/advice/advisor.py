@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from primitive_cache.bench.advice import churn, settings
+from primitive_cache.bench.advice import churn, own_cache, settings
 from primitive_cache.bench.advice.capacity import DEFAULT_PRICE, Lru, Outcome, pinned_share
 from primitive_cache.bench.frameworks import UNNAMED, front_of
 from primitive_cache.bench.results import Setup
 from primitive_cache.bench.simulation import simulator
 from primitive_cache.bench.streams.stream import Stream
+from primitive_cache.recordings.jsonl import SOURCE
 
 #: Policies and padding are tried on at most this many lookups. LRU's curve takes them all.
 SAMPLE = 300_000
 
 _FEWEST_LOOKUPS = 1000
 _STILL_NEW = 0.1  # Of the last tenth of the lookups.
+_FADING = 1.2  # New keys fade if the first half has so many times their share at the end.
 _SMALL_CACHE = 64  # Until it has so many entries, a cache has not made memory grow.
 _DEAREST_DESCRIPTOR = 1e-3  # Creations that take far longer are waiting for memory.
 _LEAST_GROWTH, _LEAST_GROWN_SHARE = 32 << 20, 0.1
@@ -36,10 +39,13 @@ class Advice:
     framework: str
     verdict: Verdict
     exports: dict[str, str]
+    #: For PaddlePaddle, whose own cache counts the shapes of inputs.
+    input_shapes: int | None
     capacity: int
     full_capacity: int
     variable: str
     lookups: int
+    lookups_needed: int
     distinct: int
     kernel_seconds: float | None
     unavoidable_seconds: float
@@ -48,6 +54,10 @@ class Advice:
     full: Outcome
     #: LRU at the capacity that the program had, if `counts_agree`, or else at its default.
     recorded: Outcome
+    #: The `policy`, `size` and `max_bytes` that a recording of our own cache states.
+    ran_with: dict[str, Any] | None
+    #: Whether the stream is of our own cache, so that `recorded` has the run's own counts.
+    is_own: bool
     logged_misses: int | None
     counts_agree: bool
     adaptive_saves: float
@@ -88,16 +98,45 @@ def _miss_factor(stream: Stream) -> float:
     return 1 + (min(extra, _DEAREST_DESCRIPTOR / usual) if usual else extra)
 
 
-def _is_short(stream: Stream, lru: Lru, capacity: int) -> bool:
+def _lookups_needed(stream: Stream, lru: Lru, capacity: int) -> int:
+    """Estimate the length from which a stream like this is long enough to size a cache."""
+    count, needed = len(stream), _FEWEST_LOOKUPS
     is_open = lru.distinct < 2 * capacity and stream.framework != "tensorflow"
-    is_still_new = lru.firsts[len(stream) * 9 // 10 :].mean() > _STILL_NEW
-    return len(stream) < _FEWEST_LOOKUPS or bool(is_open and is_still_new)
+    if is_open and (late := float(lru.firsts[count * 9 // 10 :].mean())) > _STILL_NEW:
+        # New keys become rarer at the pace so far. If they hardly do, they get too many to hold.
+        early, more = float(lru.firsts[: count // 2 + 1].mean()), 2 * capacity / late
+        if early > _FADING * late:
+            more = count * math.log(late / _STILL_NEW) / math.log(early / late)
+        needed = max(needed, math.ceil(count + max(more, count / 2)))
+    return needed
+
+
+class Need(NamedTuple):
+    """The size that is enough in our own cache, and the one that loses nothing."""
+
+    size: int
+    full_size: int
+    #: How long the stream must be for that to be trusted.
+    lookups: int
+
+
+def need_of(stream: Stream) -> Need:
+    lru = Lru(replace(stream, source=""))  # Our cache has no nested primitives.
+    size = full = lru.as_good_as(-1)
+    if kernel := _kernel_seconds(stream):
+        size = lru.cheapest(kernel / _miss_factor(stream), DEFAULT_PRICE, 0.0, 0)
+    size = max(lru.with_headroom(size), 1)
+    return Need(size, full, _lookups_needed(stream, lru, size))
+
+
+def _kernel_seconds(stream: Stream) -> float | None:
+    return None if stream.kernels is None else float(stream.kernels.sum()) or None
 
 
 def _verdict(stream: Stream, is_short: bool) -> Verdict:
     if stream.framework == UNNAMED:
         return "name-the-framework"
-    if stream.uncached and stream.framework not in ("mxnet", "tensorflow", "openvino"):
+    if stream.uncached and stream.framework not in ("mxnet", "tensorflow", "openvino", "paddle"):
         return "no-cache"
     if stream.is_partial:
         return "incomplete"
@@ -109,9 +148,11 @@ def _verdict(stream: Stream, is_short: bool) -> Verdict:
 def advise(stream: Stream, price: float | None = None) -> Advice:
     """Without a `price`, entries also pay for the growth in RSS that the stream shows."""
     lru, sample, factor = Lru(stream), stream.head(SAMPLE), _miss_factor(stream)
-    kernel = None if stream.kernels is None else float(stream.kernels.sum()) or None
+    kernel = _kernel_seconds(stream)
     logged = stream.creations if stream.missed is None else int(stream.missed.sum())
     recorded, agrees = lru.recorded(logged)
+    if stream.source == SOURCE:
+        recorded, agrees = own_cache.recorded(stream, lru, recorded if agrees else None)
     held, churns = lru.held(recorded.capacity), churn.is_churning(stream)
     small_until = np.searchsorted(np.cumsum(lru.firsts[:SAMPLE]), _SMALL_CACHE)
     rss = _rss_from(stream, min(int(small_until) + 1, len(stream) / 10))
@@ -125,13 +166,20 @@ def advise(stream: Stream, price: float | None = None) -> Advice:
     if is_flat:  # With no memory to save, a smaller cache must cost no time.
         capacity = max(capacity, lru.as_good_as(recorded.capacity))
     capacity = max(lru.with_headroom(capacity), int(stream.framework == "mxnet"))
-    is_short = _is_short(stream, lru, capacity)
+    needed = _lookups_needed(stream, lru, capacity)
     if stream.framework == "openvino" and kernel is None:
         capacity = front_of("openvino") if is_flat else _SIZES_PER_LAYER * churn.layers(sample)
-        is_short, agrees = not is_flat and lru.distinct < 2 * capacity, False
+        needed, agrees = (
+            0 if is_flat else math.ceil(len(stream) * 2 * capacity / lru.distinct),
+            False,
+        )
         churns = churns and not is_flat
-    verdict = _verdict(stream, is_short)
+    verdict = _verdict(stream, needed > len(stream))
     bounds = settings.bounds(stream.source, stream.framework, stream.uncached, capacity)
+    advised = lru.outcome(capacity)
+    if stream.bounds:
+        advised, changes = own_cache.advised(stream, stream.bounds, advised)
+        bounds |= changes
     exports = bounds if verdict == "set" else {}
     if verdict == "no-setting" and (churns or _grown_share(rss)):
         exports = settings.TENSORFLOW_OFF
@@ -149,17 +197,21 @@ def advise(stream: Stream, price: float | None = None) -> Advice:
         framework=stream.framework,
         verdict=verdict,
         exports=exports,
+        input_shapes=_input_shapes(sample, capacity),
         capacity=capacity,
         full_capacity=full,
         variable=next(iter(bounds), settings.OPENVINO_PROPERTY * (stream.framework == "openvino")),
         lookups=len(stream),
+        lookups_needed=max(needed, len(stream)),
         distinct=lru.distinct,
         kernel_seconds=kernel,
         unavoidable_seconds=float(lru.curve.seconds[-1]),
         miss_factor=factor,
-        advised=lru.outcome(capacity),
+        advised=advised,
         full=lru.outcome(full),
         recorded=recorded,
+        ran_with=stream.bounds and own_cache.described(stream.bounds),
+        is_own=stream.source == SOURCE,
         logged_misses=logged,
         counts_agree=agrees,
         adaptive_saves=_adaptive_saves(sample, capacity),
@@ -170,6 +222,12 @@ def advise(stream: Stream, price: float | None = None) -> Advice:
         growth_bytes=rss and (*rss, round(rss[0] + remaining * (rss[1] - rss[0]))),
         warnings=warnings,
     )
+
+
+def _input_shapes(sample: Stream, capacity: int) -> int | None:
+    """It is at least 1, since PaddlePaddle takes 0 for no limit."""
+    is_paddle = sample.framework == "paddle"
+    return max(math.ceil(capacity / churn.layers(sample)), 1) if is_paddle else None
 
 
 def _adaptive_saves(sample: Stream, capacity: int) -> float:

@@ -47,7 +47,7 @@ class Lru:
         self.distances = reuse_distances(stream.ids)
         self.firsts = self.distances == NEVER
         self.distinct = int(self.firsts.sum())
-        self._entry_bytes = float(stream.nbytes.mean(where=self.firsts))
+        self.entry_bytes = float(stream.nbytes.mean(where=self.firsts))
         is_onednn = stream.is_onednn and not front_of(stream.framework)
         marks = nested.nesting(stream) if is_onednn else None
         self._nesting = marks if marks is not None and marks.any() else None
@@ -55,6 +55,10 @@ class Lru:
         if self._nesting is not None:
             worst = nested.worst_distances(stream.ids, self._nesting)
         self.curve = Curve.of(worst, stream.costs)
+
+    @property
+    def has_nesting(self) -> bool:
+        return self._nesting is not None
 
     def held(self, size: int) -> int:
         return self.distinct if size < 0 else min(size, self.distinct)
@@ -64,7 +68,7 @@ class Lru:
         if self._nesting is not None and 0 <= size < len(self.curve.misses) - 1:
             missed = nested.misses(self._stream.ids, self._nesting, size)
             misses, seconds = int(missed.sum()), float(self._stream.costs.sum(where=missed))
-        return Outcome(size, misses, seconds, round(self.held(size) * self._entry_bytes))
+        return Outcome(size, misses, seconds, round(self.held(size) * self.entry_bytes))
 
     def as_good_as(self, size: int) -> int:
         """Return the smallest capacity that creates nearly as little. -1 is unbounded."""

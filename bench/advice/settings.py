@@ -8,6 +8,7 @@ from primitive_cache.bench.frameworks import UNNAMED
 from primitive_cache.bench.streams.log_line import MARKERS
 
 OPENVINO_PROPERTY = "CPU_RUNTIME_CACHE_CAPACITY"
+PADDLE_METHOD = "set_mkldnn_cache_capacity"
 TENSORFLOW_OFF = {"TF_ENABLE_ONEDNN_OPTS": "0"}
 TUNABLE = "glibc.malloc.tcache_count=0"
 

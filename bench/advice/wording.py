@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from primitive_cache.bench.advice import settings
 from primitive_cache.bench.advice.advisor import Advice
 from primitive_cache.bench.advice.capacity import Outcome
-from primitive_cache.bench.text import mebibytes, percent, seconds
+from primitive_cache.bench.text import mebibytes, percent, seconds, times
 
 _SAME_TIME, _SAME_CREATION = 0.005, 0.02
 _ALLOCATORS = (
@@ -29,10 +29,17 @@ class Paragraph(NamedTuple):
 
 def paragraphs(a: Advice) -> Iterator[Paragraph]:
     if a.verdict in _INSTEAD:
-        yield Paragraph(_INSTEAD[a.verdict].format(a=a))
+        yield Paragraph(_INSTEAD[a.verdict].format(a=a, more=times(a.lookups_needed / a.lookups)))
         return
     yield Paragraph(f"{_memory(a)} {_time(a)}")
     yield _cure(a)
+    if a.input_shapes and a.verdict == "set":
+        yield Paragraph(
+            "PaddlePaddle also keeps the convolutions of each input shape, by default without a "
+            "limit. No variable bounds that, but this call does. PaddleOCR and PaddleX take the "
+            "same number as mkldnn_cache_capacity.",
+            (f"config.{settings.PADDLE_METHOD}({a.input_shapes})",),
+        )
     if a.grew or (a.growth_bytes is None and a.churns):
         yield Paragraph(
             "If memory still grows, change the allocator with one of these lines. The second needs "
@@ -49,7 +56,8 @@ def paragraphs(a: Advice) -> Iterator[Paragraph]:
 _INSTEAD = {
     "too-short": (
         "This run is too short to size a cache: {a.lookups:,} lookups of {a.distinct:,} "
-        "primitives. Record more requests, with the sizes that you really serve."
+        "primitives. That takes about {a.lookups_needed:,} lookups, or {more} as many requests, "
+        "with the sizes that you really serve."
     ),
     "incomplete": (
         "This log lacks too many of the run's lookups to size a cache. Run the program again with: "
@@ -63,8 +71,8 @@ _INSTEAD = {
     ),
     "name-the-framework": (
         "This program keeps its primitives itself, so oneDNN's capacity will not bound its memory. "
-        "Name it with --framework tensorflow, openvino or mxnet. For a program that calls oneDNN "
-        "directly, use --framework onednn."
+        "Name it with --framework tensorflow, openvino, mxnet or paddle. For a program that calls "
+        "oneDNN directly, use --framework onednn."
     ),
 }
 
@@ -137,6 +145,8 @@ def _cure(a: Advice) -> Paragraph:
         )
     before, after = a.recorded.creation_seconds, a.advised.creation_seconds
     action = f"Set the capacity to {a.capacity:,}."
+    if a.ran_with and len(lines) > 1:
+        action = f"Set the capacity to {a.capacity:,}, with the other settings below."
     if is_flat and abs(after - before) <= _SAME_CREATION * before:
         action = "This run needs no change."
         why = f"A capacity of {a.capacity:,} is enough for it, should other inputs need a bound."
@@ -158,10 +168,21 @@ def _limit(outcome: Outcome) -> str:
     return "an unbounded cache" if outcome.capacity < 0 else f"capacity {outcome.capacity:,}"
 
 
+def _setting(ran: dict[str, Any], recorded: Outcome) -> str:
+    is_auto = ran["size"] == "auto"
+    size = f"size auto, which came to {recorded.capacity:,}" if is_auto else _limit(recorded)
+    limit = f", in {mebibytes(ran['max_bytes'])}" if ran["max_bytes"] else ""
+    return f"the policy {ran['policy']} and {size}{limit}"
+
+
 def _evidence(a: Advice) -> str:
     text = f"The run made {a.lookups:,} lookups of {a.distinct:,} primitives"
     if a.logged_misses is None:
         text += f". With {_limit(a.recorded)}, LRU misses {a.recorded.misses:,} of them."
+    elif a.ran_with:
+        text += f", and missed {a.logged_misses:,}, with {_setting(a.ran_with, a.recorded)}."
+    elif a.is_own and not a.counts_agree:
+        text += f", and missed {a.logged_misses:,}. The recording states no single size for it."
     elif a.counts_agree:
         text += f", and missed {a.logged_misses:,}, as LRU does with {_limit(a.recorded)}."
     else:
@@ -174,7 +195,7 @@ def _evidence(a: Advice) -> str:
     text += f" At {a.capacity:,}, expect {a.advised.misses:,} misses."
     if a.full_capacity > a.capacity:
         text += f" Even at {a.full_capacity:,} or more, expect about {a.full.misses:,}."
-    if a.adaptive_saves >= _SAME_TIME:
+    if a.adaptive_saves >= _SAME_TIME and not a.ran_with:
         text += (
             " At the advised capacity, primitive-cache's adaptive policy would save "
             f"{percent(a.adaptive_saves)} of LRU's creation time."
@@ -205,11 +226,15 @@ def before_and_after(a: Advice) -> list[list[str]]:
         return []
     both = a.recorded, a.advised
     rows = [
-        ["", "as recorded" if a.counts_agree else "by default", "as advised"],
+        ["", "as recorded" if a.counts_agree or a.is_own else "by default", "as advised"],
         ["capacity", *("no limit" if o.capacity < 0 else f"{o.capacity:,}" for o in both)],
         ["misses", *(f"{o.misses:,}" for o in both)],
-        ["creation", *(seconds(_real_seconds(a, o)) for o in both)],
+        ["creation", *(seconds(o.creation_seconds) for o in both)],
     ]
+    if a.miss_factor > 1:
+        rows.append(
+            ["with descriptors, which no log times", *(seconds(_real_seconds(a, o)) for o in both)]
+        )
     if a.growth_bytes and a.grew:
         _, peak, best = map(mebibytes, a.growth_bytes)
         rows.append(["peak memory", peak, f"{best} at best"])

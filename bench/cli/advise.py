@@ -10,7 +10,7 @@ from primitive_cache.bench import advice
 from primitive_cache.bench.advice import wording
 from primitive_cache.bench.cli import arguments
 from primitive_cache.bench.cli.arguments import AddArgument
-from primitive_cache.bench.cli.output import check_report, say, show, wrapped, write_report
+from primitive_cache.bench.cli.output import check_report, say, show, tell, wrapped, write_report
 from primitive_cache.bench.streams import catalog
 
 
@@ -37,18 +37,22 @@ def run(a: Namespace) -> int:
     # A file's second cache comes after all first ones, which so keep their files' positions.
     advices, seconds, parts = list[advice.Advice](), list[advice.Advice](), []
     for name in a.streams:
-        for at, stream in enumerate(catalog.load_all(name, a.limit, a.framework or "")):
+        streams = catalog.load_all(name, a.limit, a.framework or "", arguments.choice(a))
+        for at, stream in enumerate(streams):
             result = advice.advise(stream, a.price)
             if a.report:
                 parts.append((stream, result, ()))
             if not a.json:
                 show([""] * bool(advices) + [stream.name])
+            if origin := stream.origin:
+                tell(stream.name, f"{origin.note} Used {origin.part(len(stream))}.", a.json)
+            if not a.json:
                 for paragraph in wording.paragraphs(result):
                     show(["", *wrapped(paragraph.text), *(f"    {c}" for c in paragraph.commands)])
             for warning in result.warnings:
                 say(f"warning: {stream.name}: {warning}")
             (seconds if at else advices).append(result)
-        del stream
+        del stream, streams
     if a.json:
         print(json.dumps([result.as_dict() for result in advices + seconds], indent=2))
     if a.report:

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from primitive_cache.bench.frameworks import FRAMEWORKS
+from primitive_cache.bench.shapes.networks import NETWORKS
+from primitive_cache.bench.shapes.rows import Choice
 from primitive_cache.errors import InputError
 
 T = TypeVar("T")
 AddArgument = Callable[..., object]
 
 STREAM_HELP = (
-    "a bundled name (bench --list), a recording, an ONEDNN_VERBOSE log, a CSV of keys, or -"
+    "a table of input shapes (CSV or JSON Lines), a recording, an ONEDNN_VERBOSE log, a CSV of "
+    "keys, a bundled name (bench --list), or -"
 )
 
 
@@ -39,7 +42,42 @@ def add_json(add: AddArgument) -> None:
     add("--json", action="store_true", help="print JSON")
 
 
+def _columns(value: str) -> list[str]:
+    if not all(names := [name.strip() for name in value.split(",")]):
+        raise ValueError("expected names with commas between them, such as batch,seq_len")
+    return names
+
+
+def _model(value: str) -> str:
+    if ":" not in value and value.lower() not in NETWORKS:
+        raise ValueError(f"choose from {', '.join(NETWORKS)}, or give module:function")
+    return value if ":" in value else value.lower()
+
+
+def _rows(value: str) -> int:
+    return -1 if value.lower() == "all" else count(value)
+
+
+def choice(a: argparse.Namespace) -> Choice:
+    return Choice(tuple(a.columns), a.model or "", a.rows)
+
+
 def add_stream_options(add: AddArgument) -> None:
+    add(
+        "--columns",
+        action="extend",
+        default=[],
+        type=reading(_columns),
+        metavar="A,B",
+        help="the columns of a table that make the shape",
+    )
+    add(
+        "--model",
+        type=reading(_model),
+        metavar="NAME",
+        help=f"what a table's shapes go through: {', '.join(NETWORKS)}, or module:function",
+    )
+    add("--rows", type=reading(_rows), metavar="N", help="use so many rows of a table, or all")
     add("--limit", type=reading(count), metavar="N", help="read only the first N lookups")
     add("--report", type=Path, metavar="FILE.html", help="also write a page with plots")
     add_json(add)

@@ -41,6 +41,14 @@ def wrapped(paragraph: str) -> list[str]:
     )
 
 
+def tell(name: str, note: str, is_json: bool) -> None:
+    """A note belongs to the results, unless those are JSON."""
+    if is_json:
+        say(f"{name}: {note}")
+    else:
+        show(wrapped(note))
+
+
 def check_report(a: Namespace) -> None:
     """Fail before the work, not after it."""
     if a.report is None:

@@ -16,19 +16,25 @@ from primitive_cache.policies import registry
 _USUAL_LOOKUPS = 70_000
 
 
+def winners_of(times: dict[str, float]) -> list[str]:
+    return [p for p, t in times.items() if t <= min(times.values()) * (1 + LEAST_DIFFERENCE)]
+
+
+def line_of(times: dict[str, float]) -> list[str]:
+    """Return the winners, and each policy's time over the best."""
+    winners, best = winners_of(times), min(times.values())
+    return [
+        "all tie" if len(winners) == len(times) else " = ".join(winners),
+        *(f"{seconds / best if best else 1:.2f}" for seconds in times.values()),
+    ]
+
+
 def _line(name: str, setups: Sequence[Setup], limit: int | None) -> list[str]:
     """Only creation counts here, so that the line is the same in every run."""
     stream, is_real = catalog.load(name, limit), name in catalog.REAL
     stream = stream.smoothed() if is_real else stream
     times = {setup.label: simulator.run(stream, setup).creation_seconds for setup in setups}
-    ratios = {policy: seconds / min(times.values()) for policy, seconds in times.items()}
-    winners = [policy for policy, ratio in ratios.items() if ratio <= 1 + LEAST_DIFFERENCE]
-    return [
-        name,
-        "real" if is_real else "synthetic",
-        "all tie" if len(winners) == len(setups) else " = ".join(winners),
-        *(f"{ratio:.2f}" for ratio in ratios.values()),
-    ]
+    return [name, "real" if is_real else "synthetic", *line_of(times)]
 
 
 def show_streams(setups: Sequence[Setup], limit: int | None) -> None:

@@ -11,6 +11,7 @@ from primitive_cache.bench.cli.arguments import AddArgument
 from primitive_cache.bench.cli.output import say
 from primitive_cache.bench.frameworks import FRAMEWORKS
 from primitive_cache.bench.streams.capture import capture
+from primitive_cache.bench.streams.readers import verbose
 
 
 def add_arguments(add: AddArgument) -> None:
@@ -31,10 +32,14 @@ def run(a: Namespace) -> int:
         say(f"warning: the command failed with status {done.status}")
     if done.processes > 1:
         say(f"warning: the lookups of {done.processes} processes are mixed in this recording")
+    if done.has_left_a_process:
+        say("warning: the command left a process running, which goes on without being recorded")
     known = FRAMEWORKS.get(done.framework, FRAMEWORKS["onednn"])
     if done.lookups:
         path, where = shlex.quote(str(a.output)), f"It uses {known.title}. " * bool(done.framework)
         say(f"Recorded {done.lookups:,} lookups. {where}Next: primitive-cache advise {path}")
+    elif done.other_lines:
+        say(f"warning: the log has no lookups of primitives. {verbose.silence(done.other_lines)}")
     else:
         cause = "the command ended too early" if done.status else known.silence
         say(

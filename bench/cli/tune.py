@@ -14,6 +14,7 @@ from primitive_cache.bench.advice import settings
 from primitive_cache.bench.cli import arguments
 from primitive_cache.bench.cli.arguments import AddArgument
 from primitive_cache.bench.cli.output import say, show, wrapped
+from primitive_cache.bench.processes import handling
 from primitive_cache.bench.tuning.tuner import Tuner
 from primitive_cache.bench.tuning.verdict import LEAST_SAVING, Noise, Trial
 
@@ -21,7 +22,11 @@ _CURES_IN_CODE = {
     "openvino": (
         f"OpenVINO's own cache is bounded by the property {settings.OPENVINO_PROPERTY}, which no "
         "variable sets: `record --framework openvino` and `advise` give a value for it."
-    )
+    ),
+    "paddle": (
+        f"PaddlePaddle's own cache is bounded by config.{settings.PADDLE_METHOD}, which no "
+        "variable sets: `record` and `advise` give a value for it."
+    ),
 }
 
 
@@ -36,15 +41,11 @@ def add_arguments(add: AddArgument) -> None:
 def run(a: Namespace) -> int:
     tuner, status = Tuner(arguments.command(a, "tune"), a.framework or "", a.rounds, say), 0
     say(f"This makes at most {tuner.most_runs} runs of the command. Ctrl-C prints what there is.")
-    stops = signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
-    previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     try:
-        tuner.run()
+        with handling((signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT), signal.default_int_handler):
+            tuner.run()
     except KeyboardInterrupt:
         status = 130
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
     if a.json:
         print(json.dumps(_as_dict(tuner, is_complete=not status), indent=2))
     else:

@@ -73,6 +73,7 @@ class Cpu:
             build = self._build_graph if key.operator == nodes.OPERATOR else self._build_call
             return functools.partial(build, key._replace(place=self._place))
         if logged := LogLine.parse(name):
+            logged.require_sizes()
             return self._decode_logged(logged)
         raise UnsupportedError("its key describes no primitive")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import signal
 import time
@@ -12,6 +13,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -33,7 +35,19 @@ _DECODED = 512  # Keys. More would show in the peak RSS.
 Progress = Callable[[int], object]
 
 
-def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -> Row:
+class Budget(NamedTuple):
+    #: A replay ends once it has worked for so long.
+    seconds: float = math.inf
+    #: A primitive with a larger operand is created, but not run.
+    nbytes: float = math.inf
+
+
+NO_LIMIT = Budget()
+
+
+def replay(
+    stream: Stream, setup: Setup, device_name: str, progress: Progress, budget: Budget = NO_LIMIT
+) -> Row:
     """The policy sees the stream's costs and sizes, so the counts equal the simulator's."""
     device = DEVICES[device_name]()
     decode = functools.lru_cache(_DECODED)(device.decode)
@@ -75,7 +89,7 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         build(key)
 
     cache = PrimitiveCache(**setup.arguments)
-    peak = 0
+    peak, spent, unrun = 0, 0.0, 0
     progress(0)
     for position in range(len(stream)):
         key, cost, nbytes = (
@@ -89,7 +103,9 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         bookkeeping[position] = found - start - in_factory
         built, resumed = plans[key], found
         try:
-            if built:
+            if built and built.nbytes > budget.nbytes:
+                unrun += 1
+            elif built:
                 device.prepare(built)
                 resumed = perf_counter()
                 device.run(built)
@@ -103,11 +119,17 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         peak = max(peak, len(cache))
         if position % _TURN == _TURN - 1:
             progress(_TURN)
+        spent += found - start + rest.item(position)
+        if spent > budget.seconds:
+            break
+    stream, done = stream.head(position + 1), slice(position + 1)
+    creation, bookkeeping, rest = creation[done], bookkeeping[done], rest[done]
+    missed = missed[done]
     progress(len(stream) % _TURN)
 
     uses, unbuilt = np.bincount(stream.ids, minlength=len(stream.names)), Counter[str]()
     for key, reason in reasons.items():
-        unbuilt[reason] += int(uses[key])
+        unbuilt[reason] += int(uses[key : key + 1].sum())
     if unbuilt.total() == len(stream):
         raise InputError(
             f"{stream.name}: no key can be rebuilt ({unbuilt.most_common(1)[0][0]}). Use --simulate"
@@ -128,7 +150,8 @@ def replay(stream: Stream, setup: Setup, device_name: str, progress: Progress) -
         p99_seconds=float(np.percentile(latency, 99)),
         peak_rss_bytes=peak_rss(),
         unbuilt_lookups=unbuilt.total(),
-        unbuilt=dict(unbuilt),
+        unbuilt=dict(+unbuilt),
+        _unrun=unrun,
         _timings=Timings(
             stream.ids[missed],
             creation[missed],
@@ -145,7 +168,7 @@ def peak_rss() -> int:
     return psutil.Process().memory_info().rss
 
 
-def _work(pipe: Connection, stream: Stream, setup: Setup, device: str) -> None:
+def _work(pipe: Connection, stream: Stream, setup: Setup, device: str, budget: Budget) -> None:
     def take_turns(lookups: int) -> None:
         pipe.send(lookups)
         pipe.recv()
@@ -153,7 +176,7 @@ def _work(pipe: Connection, stream: Stream, setup: Setup, device: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends this.
     workers.begin()
     try:
-        pipe.send(replay(stream, setup, device, take_turns))
+        pipe.send(replay(stream, setup, device, take_turns, budget))
     except Exception as error:
         with suppress(OSError):
             pipe.send(error)
@@ -162,11 +185,11 @@ def _work(pipe: Connection, stream: Stream, setup: Setup, device: str) -> None:
 class _Worker:
     """A replay in a fresh process, so that no policy inherits another's heap or peak RSS."""
 
-    def __init__(self, stream: Stream, setup: Setup, device: str) -> None:
+    def __init__(self, stream: Stream, setup: Setup, device: str, budget: Budget) -> None:
         context = workers.quick()
         self._label = f"{stream.name}: the replay under {setup.label}"
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(theirs, stream, setup, device))
+        self._process = context.Process(target=_work, args=(theirs, stream, setup, device, budget))
         self._process.start()
         theirs.close()
 
@@ -197,12 +220,16 @@ class _Worker:
 
 
 def run_together(
-    stream: Stream, setups: Sequence[Setup], device: str, progress: Progress
+    stream: Stream,
+    setups: Sequence[Setup],
+    device: str,
+    progress: Progress,
+    budget: Budget = NO_LIMIT,
 ) -> list[Row]:
     with ExitStack() as stack:
         running = []
         for setup in setups:
-            running.append(worker := _Worker(stream, setup, device))
+            running.append(worker := _Worker(stream, setup, device, budget))
             stack.callback(worker.stop)
         results = [worker.result() for worker in running]
         while counts := [result for result in results if isinstance(result, int)]:
@@ -212,16 +239,23 @@ def run_together(
 
 
 def run(
-    stream: Stream, setups: Sequence[Setup], device: str, progress: Progress, rss: int = 0
+    stream: Stream,
+    setups: Sequence[Setup],
+    device: str,
+    progress: Progress,
+    rss: int = 0,
+    budget: Budget = NO_LIMIT,
 ) -> list[Row]:
     """Replay each setup. They take turns, so that a machine's slow spells fall on all alike.
 
     Unless the `rss` of a replay is known, the first runs alone, and shows how many fit into memory.
+    The others then replay as many lookups as it did within the `budget`.
     """
-    rows = [] if rss else run_together(stream, setups[:1], device, progress)
+    rows = [] if rss else run_together(stream, setups[:1], device, progress, budget)
+    stream, budget = stream.head(rows[0].lookups if rows else None), Budget(nbytes=budget.nbytes)
     available = min(psutil.virtual_memory().available, memory_limit())
     room = available // (3 * (rss or rows[0].peak_rss_bytes or 1))
     group = max(min(room, _MOST_TOGETHER), 1)
     for start in range(len(rows), len(setups), group):
-        rows += run_together(stream, setups[start : start + group], device, progress)
+        rows += run_together(stream, setups[start : start + group], device, progress, budget)
     return rows

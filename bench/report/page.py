@@ -11,13 +11,14 @@ import jinja2
 import numpy as np
 
 from primitive_cache.bench import text
-from primitive_cache.bench.advice import SAMPLE, Advice, wording
+from primitive_cache.bench.advice import Advice, wording
+from primitive_cache.bench.advice.capacity import Lru
 from primitive_cache.bench.report import plots, ranking
 from primitive_cache.bench.results import OFF, REFERENCES, UNBOUNDED, Row
 from primitive_cache.bench.simulation import sweep
 from primitive_cache.bench.simulation.distances import reuse_distances
 from primitive_cache.bench.streams.naming import readable
-from primitive_cache.bench.streams.stream import Stream
+from primitive_cache.bench.streams.stream import USUAL_LOOKUPS, Stream
 
 _POLICIES = "evict-one", "clear-all", "lru", "adaptive"
 _COSTLIEST = 10
@@ -45,26 +46,34 @@ def _costliest(stream: Stream, capacity: int) -> list[list[str]]:
     ]
 
 
+def _curves(lru: Lru, rows: Sequence[Row], sizes: Sequence[int]) -> dict[str, list[float]]:
+    """Return each policy's creation time at each size, at the costs that the advice counts."""
+    curves: dict[str, list[float]] = {}
+    for row in rows:
+        if row.policy not in (OFF, UNBOUNDED):
+            curves.setdefault(row.policy, []).append(row.creation_seconds)
+    if lru.has_nesting:
+        curves["oneDNN's LRU"] = [lru.outcome(size).creation_seconds for size in sizes]
+    return curves
+
+
 def _section(
     stream: Stream, advice: Advice, results: Sequence[Row], scheduler: str | None
 ) -> dict[str, Any]:
-    sample, sizes, size = stream.head(SAMPLE), _sizes(advice), max(advice.capacity, 1)
+    sample, sizes, size = stream.head(USUAL_LOOKUPS), _sizes(advice), max(advice.capacity, 1)
     asked = dict.fromkeys(row.policy for row in results if row.policy not in REFERENCES)
     policies = list(asked or _POLICIES)
-    smooth = sample.smoothed() if stream.source else sample
-    rows = sweep.run([smooth], sweep.setups(policies, sizes, [None], belady=True), scheduler)
+    rows = sweep.run([sample], sweep.setups(policies, sizes, [None], belady=True), scheduler)
     timed = [
         row for row in rows if row.policy != OFF and (row.size == size or row.policy == UNBOUNDED)
     ]
+    curves = _curves(lru := Lru(sample), rows, sizes)
     figures = {
-        "Creation time against size, for each policy": plots.creation_by_size(
-            rows, advice.capacity
-        ),
         "Misses over time": plots.misses_over_time(timed, size),
     }
     if stream.rss and stream.missed is not None:
         figures["Resident memory against misses"] = plots.rss_by_misses(stream)
-    if entry_bytes := advice.recorded.nbytes and float(sample.nbytes.mean()):
+    if entry_bytes := lru.entry_bytes:
         figures["Memory against size"] = plots.memory_by_size(
             sizes, entry_bytes, advice.distinct, advice.capacity
         )
@@ -77,7 +86,14 @@ def _section(
         "verdicts": results and ranking.verdicts(results) + ranking.unbuilt(results),
         "figures": {title: base64.b64encode(svg).decode() for title, svg in figures.items()},
         "plotted": len(sample),
-        "smoothed": bool(stream.source),
+        "is_part": len(sample) < len(stream),
+        "creation": base64.b64encode(
+            plots.creation_by_size(sizes, curves, rows[-1].creation_seconds, advice.capacity)
+        ).decode(),
+        "curves": [
+            ["entries", *(f"{size:,}" for size in sizes)],
+            *([name, *map(text.seconds, seconds)] for name, seconds in curves.items()),
+        ],
         "has_sizes": bool(entry_bytes),
         "costliest": [
             ["primitive", "lookups", "misses", "creation"],

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from primitive_cache.bench.results import BELADY, OFF, UNBOUNDED, Row
+from primitive_cache.bench.results import BELADY, UNBOUNDED, Row
 from primitive_cache.bench.streams.stream import Stream
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -24,6 +24,7 @@ _COLOURS = {
     "lfu": "#8C6D31",
     "fifo": "#7B68A6",
     BELADY: "#000000",
+    "oneDNN's LRU": "#003B5C",
 }
 _GREY = "#777777"
 _COUNT = "{x:,.0f}"
@@ -54,15 +55,16 @@ def _sizes(axes: Axes, capacity: int) -> None:
         axes.axvline(capacity, color=_GREY, linestyle="--", label=f"advised: {capacity:,}")
 
 
-def creation_by_size(rows: Sequence[Row], capacity: int) -> bytes:
+def creation_by_size(
+    sizes: Sequence[int], curves: dict[str, list[float]], least: float, capacity: int
+) -> bytes:
     axes = _axes("Creation time against size (simulated)", "entries", "seconds")
-    for policy in dict.fromkeys(row.policy for row in rows if row.policy not in (OFF, UNBOUNDED)):
-        points = [(row.size, row.creation_seconds) for row in rows if row.policy == policy]
+    for policy, seconds in curves.items():
         style = {"color": _COLOURS.get(policy), "linestyle": ":" if policy == BELADY else "-"}
-        axes.plot(*zip(*points, strict=True), marker="o", markersize=3, label=policy, **style)  # type: ignore[arg-type]
-    axes.axhline(rows[-1].creation_seconds, color=_GREY, linewidth=1, label="unavoidable")
+        axes.plot(sizes, seconds, marker="o", markersize=3, label=policy, **style)  # type: ignore[arg-type]
+    axes.axhline(least, color=_GREY, linewidth=1, label="unavoidable")
     _sizes(axes, capacity)
-    if rows[-1].creation_seconds > 0:
+    if least > 0:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))

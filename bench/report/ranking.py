@@ -94,11 +94,15 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
 
 def unbuilt(rows: Sequence[Row]) -> list[str]:
     row = rows[0]
+    unrun = [
+        f"{row._unrun:,} lookups were not run, since their data is too large. Their creation counts"
+    ] * bool(row._unrun)
     if not row.unbuilt_lookups or not row.unbuilt:
-        return []
+        return unrun
     worst = sorted(row.unbuilt.items(), key=lambda item: -item[1])[:5]
     reasons = "; ".join(f"{count:,} x {reason}" for reason, count in worst)
     return [
+        *unrun,
         f"{row.unbuilt_lookups:,} of {row.lookups:,} lookups could not be rebuilt. They held a "
-        f"place in the cache, but took no time: {reasons}"
+        f"place in the cache, but took no time: {reasons}",
     ]

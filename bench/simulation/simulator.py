@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -22,16 +22,22 @@ _CHUNK = 1 << 16
 
 
 def simulate(
-    stream: str | os.PathLike[str],
+    stream: str | os.PathLike[str] | Iterable[Hashable],
     *,
     policy: str | Policy,
     size: Size,
     max_bytes: int | str | None = None,
 ) -> dict[str, Any]:
-    """Simulate a policy on a bundled stream or a file. Return a row as in `bench --json`."""
+    """Simulate a policy on a bundled stream, a file, or keys. Return a row of `bench --json`."""
     setup = Setup(policy, checked_size(size), checked_max_bytes(max_bytes))
     _check_reference(setup)
-    return run(catalog.load(stream), setup).as_dict()
+    if isinstance(stream, str | os.PathLike):
+        loaded = catalog.load(stream)
+    elif isinstance(stream, Iterable) and not isinstance(stream, bytes):
+        loaded = catalog.of_keys(stream)
+    else:
+        raise TypeError(f"stream must be a name, a path or keys, not {type(stream).__name__}")
+    return run(loaded, setup).as_dict()
 
 
 def _check_reference(setup: Setup) -> None:

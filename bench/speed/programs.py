@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 Model = Callable[[int], object]
-_PROPERTY = "CPU_RUNTIME_CACHE_CAPACITY"
+_PROPERTY, _METHOD = "CPU_RUNTIME_CACHE_CAPACITY", "set_mkldnn_cache_capacity"
 
 
 def _pytorch(width: int, is_transposed: bool = False) -> Model:
@@ -64,6 +65,30 @@ def _openvino() -> Model:
     return lambda length: request.infer([np.ones((1, 1, length), np.float32)])
 
 
+def _paddle() -> Model:
+    """PaddlePaddle reads no variable for its own cache either."""
+    paddle, inference = import_module("paddle"), import_module("paddle.inference")
+    nn = paddle.nn
+    layers = [nn.Conv1D(1, 64, 10, 5), *(nn.Conv1D(64, 64, 3, 2) for _ in range(4))]
+    model = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+    with tempfile.TemporaryDirectory() as folder:
+        paddle.jit.save(model, f"{folder}/model", [paddle.static.InputSpec([1, 1, None])])
+        config = inference.Config(f"{folder}/model.json", f"{folder}/model.pdiparams")
+        config.enable_mkldnn()
+        config.disable_glog_info()
+        config.set_cpu_math_library_num_threads(os.cpu_count())
+        if capacity := os.environ.get(_METHOD):
+            config.set_mkldnn_cache_capacity(int(capacity))
+        predictor = inference.create_predictor(config)
+    given = predictor.get_input_handle(predictor.get_input_names()[0])
+
+    def answer(length: int) -> None:
+        given.copy_from_cpu(np.ones((1, 1, length), np.float32))
+        predictor.run()
+
+    return answer
+
+
 #: A name starts with that of its framework.
 PROGRAMS: dict[str, Callable[[], Model]] = {
     "pytorch-64": partial(_pytorch, 64),
@@ -72,6 +97,7 @@ PROGRAMS: dict[str, Callable[[], Model]] = {
     "tensorflow": _tensorflow,
     "openvino": _openvino,
     "mxnet": _mxnet,
+    "paddle": _paddle,
 }
 
 if __name__ == "__main__":

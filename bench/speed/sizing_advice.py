@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from primitive_cache.bench.advice.settings import PADDLE_METHOD
 from primitive_cache.bench.speed import programs
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.bench.speed.timing import show
@@ -24,6 +25,7 @@ _MOST_BYTES = 16 << 30
 _PACKAGES = {
     "tensorflow": ["tensorflow-cpu"],
     "openvino": ["--no-deps", "openvino", "numpy"],  # That leaves its telemetry out.
+    "paddle": ["paddlepaddle", "setuptools"],
     "mxnet": ["mxnet==1.9.1", "numpy<1.24"],
 }
 # MXNet keeps each size's buffers, and would take over 24 GiB at the full lengths.
@@ -66,6 +68,8 @@ def _check(name: str, lengths: Sequence[int]) -> None:
     command += [str(length // _SHORTENING.get(framework, 1)) for length in lengths]
     advice = _advice(framework, command)
     advised = advice["exports"] or {advice["variable"]: str(advice["capacity"])}
+    if shapes := advice["input_shapes"]:
+        advised |= {PADDLE_METHOD: str(shapes)}
     if framework == "pytorch":
         counted = _advice(framework, command, **advised)["logged_misses"]
         print(f"Predicted misses: {advice['advised']['misses']:,}. oneDNN's count: {counted:,}.")

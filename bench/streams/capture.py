@@ -9,15 +9,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from primitive_cache.bench import frameworks
-from primitive_cache.bench.processes import TICK_SECONDS, Tree
-from primitive_cache.bench.streams.splitter import Splitter
+from primitive_cache.bench.processes import TICK_SECONDS, Tree, handling, successor
+from primitive_cache.bench.streams import splitter
 from primitive_cache.bench.streams.tape import Tape
 from primitive_cache.envconfig import child_environment, file_settings
 from primitive_cache.errors import InputError
@@ -26,7 +28,7 @@ from primitive_cache.recordings.jsonl import VERSION, is_header
 from primitive_cache.recordings.textfile import blocks
 from primitive_cache.recordings.writer import Writer
 
-_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 class Captured(NamedTuple):
@@ -39,6 +41,9 @@ class Captured(NamedTuple):
     loaded: set[str]
     #: The most processes whose lookups were mixed.
     processes: int
+    #: Whether a process that the command started still has its output.
+    has_left_a_process: bool
+    other_lines: Counter[str]
 
 
 @contextmanager
@@ -53,49 +58,55 @@ def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[list[int]]:
                 return  # The terminal has sent Ctrl-C to the command as well.
         child.send_signal(number)
 
-    previous = {number: signal.signal(number, forward) for number in _STOPS}
-    try:
+    with handling(STOPS, forward):
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
-def _show(data: bytes) -> None:
-    while data:
-        data = data[os.write(sys.stdout.fileno(), data) :]
+@contextmanager
+def _outliving(pipe: IO[bytes], output: int) -> Iterator[subprocess.Popen[bytes]]:
+    """If the pipe has writers after the block or our death, another process reads it for them."""
+    code = f"import {splitter.__name__} as s; s.pass_on()"
+    words = sys.executable, "-P", "-c", code, str(pipe.fileno())
+    reader = successor('exec "$@"', *words, stdout=output, pass_fds=[pipe.fileno()])
+    assert reader.stdin is not None
+    with reader.stdin:
+        yield reader
+    threading.Thread(target=reader.wait, daemon=True).start()
 
 
-def _follow(child: subprocess.Popen[bytes], tree: Tree, tape: Tape) -> None:
-    """Pass output through and record until the command ends."""
+def _follow(child: subprocess.Popen[bytes], tree: Tree, tape: Tape, output: int) -> bool:
+    """Pass output through and record until the command ends. Return whether it left a writer."""
     assert child.stdout is not None
-    splitter, pipe = Splitter(), child.stdout
+    parts, pipe = splitter.Splitter(), child.stdout
     next_tick, ended_at = 0.0, None
-    # A daemon that the command left behind may hold the pipe open for good.
-    while ended_at is None or (not pipe.closed and time.monotonic() < ended_at + 1):
-        if ended_at is None and child.poll() is not None:
-            ended_at = time.monotonic()
-        output = b""
-        if not select.select([] if pipe.closed else [pipe], [], [], TICK_SECONDS)[0]:
-            output = splitter.release()
-        elif data := pipe.read(1 << 20):
-            output, log = splitter.feed(data)
-            if log and tape.is_silent:
-                tree.scan()
-            tape.add_log(log.decode(errors="backslashreplace"), tree.loaded)
-            if len(data) < 4096:  # Waking for every line would take a core from the command.
-                time.sleep(0.002)
-        else:
-            output = splitter.release()
-            pipe.close()
-        try:
-            _show(output)
-        except BrokenPipeError:
-            pipe.close()  # The command learns of it as it would have without us.
-        if time.monotonic() >= next_tick:
-            tape.flush(tree.sample())
-            next_tick = time.monotonic() + TICK_SECONDS
-    pipe.close()
+    with _outliving(pipe, output) as reader:
+        # A daemon that the command left behind may hold the pipe open for good.
+        while ended_at is None or (not pipe.closed and time.monotonic() < ended_at + 1):
+            if ended_at is None and child.poll() is not None:
+                ended_at = time.monotonic()
+            is_over, own = False, b""
+            if not select.select([] if pipe.closed else [pipe], [], [], TICK_SECONDS)[0]:
+                own = parts.release()
+            elif data := pipe.read(1 << 20):
+                own, log = parts.feed(data)
+                if log and tape.is_silent:
+                    tree.scan()
+                tape.add_log(log.decode(errors="backslashreplace"), tree.loaded)
+                if len(data) < 4096:  # Waking for every line would take a core from the command.
+                    time.sleep(0.002)
+            else:
+                is_over, own = True, parts.release()
+            try:
+                splitter.write(output, own)
+            except BrokenPipeError:
+                is_over = True  # The command learns of it as it would have without us.
+            if is_over:
+                reader.kill()
+                pipe.close()
+            if time.monotonic() >= next_tick:
+                tape.flush(tree.sample())
+                next_tick = time.monotonic() + TICK_SECONDS
+    return not pipe.closed
 
 
 def is_file_at(name: str, path: Path) -> bool:
@@ -131,17 +142,21 @@ def _environment(path: Path, folder: str, framework: str) -> dict[str, str]:
     return child_environment(**changes, PRIMITIVE_CACHE_RECORD=f"{folder}/{{pid}}.jsonl")
 
 
-def capture(command: Sequence[str], path: Path, framework: str = "") -> Captured:
-    """Run `command` without a shell."""
+def capture(
+    command: Sequence[str], path: Path, framework: str = "", input: int = 0, output: int = 1
+) -> Captured:
+    """Run `command` without a shell. It reads the file `input`, and writes to `output`."""
     _check(command, path)
     with tempfile.TemporaryDirectory() as folder:
         environment, writer = _environment(path, folder, framework), Writer(path, version=VERSION)
         with closing(tape := Tape(writer, Path(folder), framework)):
-            child = subprocess.Popen(command, bufsize=0, stdout=subprocess.PIPE, env=environment)
+            child = subprocess.Popen(
+                command, bufsize=0, stdin=input or None, stdout=subprocess.PIPE, env=environment
+            )
             with _forwarding_signals(child) as received, child:  # This waits, after an error too.
-                _follow(child, tree := Tree(child.pid), tape)
+                has_left = _follow(child, tree := Tree(child.pid), tape, output)
             status = 128 - child.returncode if child.returncode < 0 else child.returncode
-            if has_crashed := bool(status and not received and status - 128 not in _STOPS):
+            if has_crashed := bool(status and not received and status - 128 not in STOPS):
                 writer.note(crash=status)
     if tape.failure:
         raise InputError(
@@ -149,4 +164,13 @@ def capture(command: Sequence[str], path: Path, framework: str = "") -> Captured
             f"The command ended with status {status}"
         )
     framework = tape.framework or frameworks.likeliest(tree.loaded)
-    return Captured(status, tape.lookups, has_crashed, framework, tree.loaded, tape.processes)
+    return Captured(
+        status,
+        tape.lookups,
+        has_crashed,
+        framework,
+        tree.loaded,
+        tape.processes,
+        has_left,
+        tape.other_lines,
+    )

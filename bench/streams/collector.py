@@ -12,6 +12,7 @@ from primitive_cache.backends.onednn import footprint
 from primitive_cache.bench.frameworks import UNNAMED, front_of
 from primitive_cache.bench.streams.log_line import MARKERS
 from primitive_cache.bench.streams.stream import Floats, Ints, Stream, families_of
+from primitive_cache.caching.events import Bounds
 from primitive_cache.errors import InputError
 
 MOST_LOOKUPS = 50_000_000
@@ -20,7 +21,7 @@ _MOST_NAMES, _MOST_NAME_CHARACTERS = 200_000, 48 << 20
 
 # Typical seconds to create a primitive, by kind, in the bundled streams.
 _USUAL_COSTS = {"convolution": 2e-4, "deconvolution": 2e-4, "inner_product": 3e-4, "matmul": 3e-4}
-_USUAL_COST = 1e-4
+USUAL_COST = 1e-4
 _CHUNK = 1 << 18
 _FEW = 100  # So many `exec` lines without a `create` line prove nothing: logging may begin late.
 
@@ -41,6 +42,7 @@ class Collector:
         #: Whether `runs` has an item for each execution, and not only sums.
         self.has_order = True
         self.is_partial = False
+        self.bounds: Bounds | None = None
         self.numbers: dict[str, int] = {}
         self.lookups, self.costs, self.nbytes = array("q"), array("d"), array("q")
         self.runs, self.run_seconds = array("q"), array("d")
@@ -72,7 +74,7 @@ class Collector:
             raise InputError(
                 "has no lookups. Record some with `primitive-cache record -o FILE -- COMMAND`, or "
                 "run the program with ONEDNN_VERBOSE=profile_create,profile_exec and save its "
-                "output. A CSV needs a header with a `key` column"
+                "output. A table needs a column of sizes, or one called `key`"
             )
         is_behind = self._is_behind_a_cache()
         if self.processes > 1:
@@ -91,6 +93,8 @@ class Collector:
         given = np.full(len(ids), -1.0) if only_runs else np.frombuffer(self.costs)
         given_bytes = np.frombuffer(self.nbytes, np.int64) if self.nbytes else None
         known = given >= 0
+        # PaddlePaddle keeps only some kinds itself, and asks oneDNN's cache for the others.
+        creations = int(known.sum()) if self.framework == "paddle" else len(ids)
         if only_runs:
             self.warnings.append(
                 "the log has only exec lines: each counts as a lookup, and creation costs are "
@@ -104,7 +108,7 @@ class Collector:
         for (kind, _, _), members in families.items():
             part = costs[members]
             if (unknown := part < 0).any():
-                usual = _USUAL_COSTS.get(kind, _USUAL_COST)
+                usual = _USUAL_COSTS.get(kind, USUAL_COST)
                 part[unknown] = usual if unknown.all() else np.median(part[~unknown])
                 costs[members] = part
         costs = _spread(costs, lookups, given if per_lookup else None)
@@ -130,8 +134,9 @@ class Collector:
             self.warnings,
             self.framework,
             self.uncached or self.source == "mkldnn",
-            len(ids) if is_behind else None,
+            creations if is_behind else None,
             self.is_partial,
+            bounds=self.bounds,
         )
         return stream.head(self.limit)
 

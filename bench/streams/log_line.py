@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.tensors import Dims
 from primitive_cache.ir.windows import Window
 
@@ -61,6 +62,10 @@ class LogLine(NamedTuple):
         text = _QUOTED.sub(lambda found: found[1].strip(";").replace(";", "+"), self.attributes)
         pairs = (item.partition(":") for item in text.replace(";", " ").split())
         return {_OLD_ATTRIBUTES.get(name, name): value for name, _, value in pairs}
+
+    def require_sizes(self) -> None:
+        if "*" in self.shape:
+            raise UnsupportedError("it has a run-time size, whose value the log does not show")
 
     def shapes(self) -> list[Dims]:
         """Return the shapes in a description such as `3x4:4x5`, or none for one with names."""

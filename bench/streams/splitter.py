@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
+import select
+import sys
+from contextlib import suppress
 
 from primitive_cache.recordings.textfile import LONGEST_LINE
 
 _MARKERS = b"onednn_verbose,", b"mkldnn_verbose,", b"dnnl_verbose,"
 _MARKER = re.compile(b"|".join(_MARKERS))
 _LOG_LINE = re.compile(b"((?:%b)[^\n]*\n)" % _MARKER.pattern)
+_PAUSE = 0.1
 
 
 class Splitter:
@@ -35,3 +40,19 @@ class Splitter:
             return b""
         held, self._held = self._held, b""
         return held
+
+
+def write(file: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(file, data) :]
+
+
+def pass_on() -> None:
+    """Copy the pipe whose number is the first argument to stdout, without oneDNN's lines."""
+    pipe, splitter = int(sys.argv[1]), Splitter()
+    with suppress(OSError):  # The writers learn of a closed stdout as they would have without us.
+        while data := os.read(pipe, 1 << 20):
+            write(1, splitter.feed(data)[0])
+            if not select.select([pipe], [], [], _PAUSE)[0]:
+                write(1, splitter.release())
+        write(1, splitter.release())

@@ -4,16 +4,44 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from primitive_cache.bench.streams.log_line import MARKERS, LogLine
+from primitive_cache.caching.events import Bounds
 from primitive_cache.recordings import keys
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.signedinteger[Any]]
+
+
+#: Of a table of shapes, so many lookups are used unless the user says how many.
+USUAL_LOOKUPS = 500_000
+
+
+class Origin(NamedTuple):
+    """The table of shapes that a stream was made of."""
+
+    #: Says which columns and which model were taken.
+    note: str
+    rows: int
+    #: Whether the file has further rows, which were not read.
+    has_more: bool
+    #: The lookups up to the end of each row that was used.
+    ends: Ints
+    #: Whether the lookups were recorded. Then `ends` shares them out evenly.
+    is_measured: bool = False
+
+    def part(self, lookups: int) -> str:
+        """Say which rows the first `lookups` come from."""
+        is_all = lookups >= self.ends[-1]
+        used = len(self.ends) if is_all else int(np.searchsorted(self.ends, lookups)) + 1
+        if is_all and used == self.rows and not self.has_more:
+            return f"all {used:,} rows" if used > 1 else "the one row"
+        about = "about " * (self.is_measured and not is_all)
+        return f"{about}the first {used:,} of {'over ' * self.has_more}{self.rows:,} rows"
 
 
 @dataclass(frozen=True)
@@ -43,6 +71,9 @@ class Stream:
     creations: int | None = None
     #: Whether many of the run's lookups are missing.
     is_partial: bool = False
+    origin: Origin | None = None
+    #: How our cache was set in the recorded run, if it says so and had only one setting.
+    bounds: Bounds | None = None
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -51,6 +52,8 @@ class Tape:
         self._folder = folder
         self._parts: list[_Part] = []
         self._runtime = ""
+        #: The lines that showed work, but no lookup.
+        self.other_lines = Counter[str]()
         self._has_events = False
         self._logging = self._recording = 0
 
@@ -65,6 +68,7 @@ class Tape:
 
     def add_log(self, text: str, loaded: Collection[str]) -> None:
         writer, events = self._writer, verbose.events(text)[0]
+        self.other_lines += verbose.other_lines(text)
         if count := verbose.headers(text):
             self._logging += count
             writer.note(processes=self._logging)
@@ -112,6 +116,8 @@ class Tape:
         if not (batch.lookups or batch.kernels):
             return
         writer.marks = {"own": True, "processes": self._recording}
+        if batch.caches:
+            writer.note(caches=batch.caches)
         misses = {position: (seconds, nbytes) for position, seconds, nbytes in batch.misses}
         for position, number in enumerate(batch.lookups):
             writer.lookup(names[number], *misses.get(position, (None, None)))

@@ -13,7 +13,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import NamedTuple
 
-from primitive_cache.bench.processes import TICK_SECONDS, Tree
+from primitive_cache.bench.processes import TICK_SECONDS, Tree, successor
 from primitive_cache.envconfig import child_environment
 
 _TAIL = 4096
@@ -41,7 +41,11 @@ def _input() -> int:
 
 def run(command: Sequence[str], exports: dict[str, str], patience: float | None = None) -> Run:
     """Stop it after `patience` seconds. Without any, also look for the frameworks that it loads."""
-    with tempfile.TemporaryFile() as errors:
+    # The command has a session of its own, which a kill of our process group would not reach.
+    killer = successor('[ "$said" ] && kill -s KILL -- "-$said"', stdout=subprocess.DEVNULL)
+    with killer, tempfile.TemporaryFile() as errors:
+        assert killer.stdin is not None
+        pipe = killer.stdin.fileno()
         start, ends = perf_counter(), []
         child = subprocess.Popen(
             command,
@@ -50,6 +54,7 @@ def run(command: Sequence[str], exports: dict[str, str], patience: float | None 
             stderr=errors,
             env=child_environment(**exports),
             start_new_session=True,
+            preexec_fn=lambda: os.write(pipe, b"%d\n" % os.getpid()),  # We may be killed at once.
         )
         try:
             tree = Tree(child.pid)
@@ -63,6 +68,7 @@ def run(command: Sequence[str], exports: dict[str, str], patience: float | None 
         finally:
             with suppress(OSError):  # What it left behind would disturb the next run.
                 os.killpg(child.pid, signal.SIGKILL)
+            killer.kill()
             child.wait()
         errors.seek(max(errors.seek(0, os.SEEK_END) - _TAIL, 0))
         said = errors.read().decode(errors="replace").strip().rpartition("\n")[2][:200]

@@ -3,6 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import NamedTuple
+
+
+class Bounds(NamedTuple):
+    """How a cache is set."""
+
+    policy: str
+    is_auto: bool
+    max_bytes: int | None
+    #: Under `auto`, this is what it has come to.
+    size: int
+
+    @property
+    def setting(self) -> Hashable:
+        """What only its user changes."""
+        return self._replace(size=0) if self.is_auto else self
 
 
 class Listener:
@@ -11,7 +27,7 @@ class Listener:
     def hit(self, key: Hashable) -> None: ...
 
     def created(
-        self, key: Hashable, start: float, end: float, cost: float, nbytes: int
+        self, key: Hashable, start: float, end: float, cost: float, nbytes: int, bounds: Bounds
     ) -> None: ...
 
     def executed(self, key: Hashable, start: float, end: float) -> None: ...

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from primitive_cache import limits
 from primitive_cache.caching import auto_size
+from primitive_cache.caching.events import Bounds
 from primitive_cache.caching.parts import Part, Parts
 from primitive_cache.errors import PolicyError
 from primitive_cache.policies import Entry, Policy, registry
@@ -90,6 +91,7 @@ class Ledger:
     """
 
     def __init__(self, size: Size, max_bytes: int | str | None, policy: str | Policy) -> None:
+        given = policy
         if isinstance(policy, str):
             policy = registry.create(policy)
         elif not isinstance(policy, Policy):
@@ -99,6 +101,7 @@ class Ledger:
         max_bytes = checked_max_bytes(max_bytes)
         size = checked_size(size)
         self.policy = policy
+        self._policy_name = registry.name_of(given)
         self.tell_hits = hit_receiver(policy)
         self.pending: list[Entry] = []
         self.dropped: list[Entry] = []
@@ -113,6 +116,10 @@ class Ledger:
         self.auto: auto_size.AutoSize | None = None
         self.resize(size)
         policy._in_use = True
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self._policy_name, self.auto is not None, self._given_max_bytes, self.size)
 
     def stats(self) -> Stats:
         return Stats(

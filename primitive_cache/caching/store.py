@@ -232,7 +232,7 @@ class Store:
         else:
             self._change(keep)
         for listener in tuple(listeners):
-            listener.created(key, start, end, entry.cost_seconds, size)
+            listener.created(key, start, end, entry.cost_seconds, size, self._ledger.bounds)
         return value
 
     def _is_reentered(self) -> bool:

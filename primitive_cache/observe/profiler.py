@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from primitive_cache.accounting import Memory, memory
+from primitive_cache.caching.events import Bounds
 from primitive_cache.ir.key import Key
 from primitive_cache.observe.session import Session, log
 from primitive_cache.recordings import keys
@@ -27,7 +28,9 @@ class Profiler(Session):
         super().__init__(path)
         self._forget()
 
-    def created(self, key: Hashable, start: float, end: float, cost: float, nbytes: int) -> None:
+    def created(
+        self, key: Hashable, start: float, end: float, cost: float, nbytes: int, bounds: Bounds
+    ) -> None:
         self._add("create", key, start, end, memory())
 
     def executed(self, key: Hashable, start: float, end: float) -> None:

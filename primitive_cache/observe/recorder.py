@@ -13,6 +13,7 @@ from queue import Empty, SimpleQueue
 
 import psutil
 
+from primitive_cache.caching.events import Bounds
 from primitive_cache.observe.session import Session, log
 from primitive_cache.recordings import keys
 from primitive_cache.recordings.jsonl import SOURCE
@@ -20,6 +21,7 @@ from primitive_cache.recordings.writer import Writer
 
 _FLUSH_SECONDS = 0.25
 _BACKLOG = 4096
+_MOST_CACHES = 8
 
 # The key, whether a kernel ran, the seconds of that or of a miss, and a new entry's size.
 _Event = tuple[Hashable, bool, float | None, int | None]
@@ -43,7 +45,10 @@ class Recorder(Session):
     def hit(self, key: Hashable) -> None:
         self._add((key, False, None, None))
 
-    def created(self, key: Hashable, start: float, end: float, cost: float, nbytes: int) -> None:
+    def created(
+        self, key: Hashable, start: float, end: float, cost: float, nbytes: int, bounds: Bounds
+    ) -> None:
+        self._bounds[bounds.setting] = bounds
         self._add((key, False, cost, nbytes))
 
     def executed(self, key: Hashable, start: float, end: float) -> None:
@@ -84,7 +89,10 @@ class Recorder(Session):
         writer = self._writer
         if writer is None or self._is_over:
             self._events.clear()
+            self._bounds.clear()
         elif self._events:
+            if bounds := [self._bounds.pop(setting) for setting in list(self._bounds)]:
+                writer.note(caches=bounds[:_MOST_CACHES])
             for _ in range(len(self._events)):
                 key, is_kernel, seconds, nbytes = self._events.popleft()
                 if is_kernel:
@@ -121,6 +129,7 @@ class Recorder(Session):
         self._writer = None
         self._has_thread = self._is_over = self._is_closed = False
         self._events: deque[_Event] = deque()
+        self._bounds: dict[Hashable, Bounds] = {}
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._starting: threading.RLock = threading.RLock()
         self._writing: threading.Lock = threading.Lock()

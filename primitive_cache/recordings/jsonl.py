@@ -31,6 +31,10 @@ class Batch(BaseModel, strict=True):
     #: The position in `lookups`, the creation time, and the size if it is known.
     misses: list[tuple[Count, Seconds, Count | None]] = []
     kernels: list[tuple[Count, Seconds]] = []
+    #: For each of our caches that missed: its policy, whether under `auto`, its bytes and its size.
+    caches: list[
+        tuple[str, bool, Annotated[int, Field(gt=0)] | None, Annotated[int, Field(ge=-1)]]
+    ] = []
     rss: Count | None = None
     end: bool = False
     #: Why the writer could not go on, if there was room left to say so.

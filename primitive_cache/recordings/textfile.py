@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from primitive_cache.errors import InputError
 
 #: In characters. A longer line is skipped without being held.
 LONGEST_LINE = 1 << 20
-_CHUNK = 1 << 16
+_CHUNK = _HEAD = 1 << 16
 
 
 class Block(NamedTuple):
@@ -46,6 +47,15 @@ def blocks(path: str | os.PathLike[str], warnings: list[str]) -> Iterator[Block]
         warnings.append(f"{skipped - 3:,} more lines above 1 MiB were skipped")
     if rest:
         yield Block(rest, line)
+
+
+def peek(blocks: Iterator[Block]) -> tuple[str, Iterator[Block]]:
+    """Return the file's start, which is enough to show its format, and all its blocks."""
+    head, text = [], ""
+    while len(text) < _HEAD and (block := next(blocks, None)):
+        head.append(block)
+        text += block.text
+    return text, itertools.chain(head, blocks)
 
 
 def lines(blocks: Iterator[Block]) -> Iterator[tuple[int, str]]:

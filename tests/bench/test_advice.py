@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+import primitive_cache as pc
 from primitive_cache.bench.cli import main
 from primitive_cache.bench.streams.naming import readable
 from primitive_cache.recordings.writer import Writer
@@ -243,3 +244,107 @@ def test_the_report_in_a_browser(hostile_log, tmp_path):
         abs(imread(tmp_path / "shot.png")[..., :3] - (0xD5 / 255, 0x5E / 255, 0)).max(-1) < 0.05
     )
     assert adaptive_orange.sum() > 100  # The plots were drawn.
+
+
+def recorded(path, **options):
+    """Record 2,000 lookups of 150 keys, and return the cache's own counts."""
+    cache, draw = pc.PrimitiveCache(**options), random.Random(0).randrange
+    with pc.record(path):
+        for _ in range(2000):
+            cache.get_or_create(draw(150), int, cost_seconds=1e-3, nbytes=1 << 20)
+    return cache.stats()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": 32},
+        {"size": 32, "policy": "clear-all"},
+        {"size": 0, "policy": "lru"},
+        {"size": 500, "max_bytes": 20 << 20},
+    ],
+    ids=str,
+)
+def test_our_own_cache_is_judged_as_it_ran_and_the_advice_holds(tmp_path, capsys, options):
+    before = recorded(path := tmp_path / "run", **options)
+    advice, text = advise(capsys, path)
+    assert advice["ran_with"] == {"policy": "adaptive", "max_bytes": None} | options
+    assert advice["recorded"]["misses"] == before.misses and "the setting saves" in text
+    given = {
+        name.removeprefix("PRIMITIVE_CACHE_").lower(): v for name, v in advice["exports"].items()
+    }
+    given.pop("enabled", None)
+    after = recorded(path, **options | given | {"size": int(given["size"])})
+    assert after.misses == advice["advised"]["misses"] < before.misses / 5
+
+
+def test_a_recording_without_its_size_is_judged_by_its_misses(tmp_path, capsys):
+    before = recorded(path := tmp_path / "run", size=32, policy="clear-all")
+    path.write_text(re.sub(r',"caches":\[\[.*?\]\]', "", path.read_text()))
+    advice, text = advise(capsys, path)
+    assert (advice["ran_with"], advice["recorded"]["misses"]) == (None, before.misses)
+    assert "the setting saves" in text
+
+
+def test_a_recording_cannot_name_a_policy_to_import(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "planted.py").write_text("open('imported', 'w')")
+    recorded(path := tmp_path / "run", size=32)
+    path.write_text(path.read_text().replace("adaptive", "planted:Policy"))
+    assert "planted:Policy" in advise(capsys, path)[1] and not (tmp_path / "imported").exists()
+
+
+def test_too_short_says_how_much_more_is_enough(tmp_path, capsys):
+    draw = random.Random(0).randrange
+    keys = [f"{draw(1500)}\n" for _ in range(20_000)]
+    (path := tmp_path / "keys").write_text("key\n" + "".join(keys))
+    for length in (100, 2000):
+        advice, text = advise(capsys, path, "--limit", length)
+        assert advice["verdict"] == "too-short" and "times as many requests" in text
+    needed = advice["lookups_needed"]
+    assert needed < 6000 and advise(capsys, path, "--limit", needed)[0]["verdict"] == "set"
+
+
+def test_a_plot_and_the_tables_show_the_same_seconds(tmp_path, capsys):
+    draw = random.Random(0).randrange
+    text = log([draw(300) for _ in range(3000)], 2).replace("reorder", "deconvolution")
+    (path := tmp_path / "log").write_text(text)
+    advice, _ = advise(capsys, path, "--report", page := tmp_path / "page.html")
+    rows = [
+        re.findall("<t[dh]>(.*?)</", row) for row in html.unescape(page.read_text()).split("<tr>")
+    ]
+    cells = {row[0]: row[1:] for row in rows if row}
+    plotted = dict(zip(cells["entries"], cells["oneDNN's LRU"], strict=True))
+    assert plotted[f"{advice['capacity']:,}"] == cells["creation"][1]
+
+
+GEMM = "onednn_verbose,exec,cpu,gemm_api,,undef,src_f32::blocked:ab:f0,,,8x32:32x32,0.02\n"
+GRAPH = "onednn_verbose,v1,graph,compile:cache_miss,cpu,100007,sdp,qk;pv,,in0_f32:0:1x8,fpm:strict,k,dnnl_backend,5.0\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        (GEMM, "gemm_api"),
+        (GEMM.replace(",,,", ",,"), "gemm_api"),
+        (GEMM.replace(",exec", ",v1,primitive,exec"), "gemm_api"),
+        (GRAPH, "graph"),
+    ],
+)
+def test_other_lines_are_no_lookups(tmp_path, capsys, line, name):
+    (path := tmp_path / "log").write_text(plain := log([*range(1, 21)] * 60))
+    expected, _ = advise(capsys, path)
+    path.write_text(plain.replace("\n", "\n" + line * 2))
+    advice, _ = advise(capsys, path)
+    assert advice | {"warnings": []} == expected and len(advice["warnings"]) == (name == "graph")
+    path.write_text(line * 9)
+    assert main(["advise", str(path)]) == 2 and f"9 {name} lines" in capsys.readouterr().err
+
+
+def test_paddle_gets_a_variable_and_a_call(tmp_path, capsys):
+    text = re.sub(".*cache_hit.*[02468],0.002\n", "", log([*range(1, 101)] * 50))
+    (path := tmp_path / "log").write_text(text)
+    advice, text = advise(capsys, path, "--framework", "paddle")
+    assert (advice["lookups"], advice["logged_misses"]) == (5000, 100)
+    assert advice["exports"] == {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "126"}
+    assert "config.set_mkldnn_cache_capacity(16)" in text

@@ -301,3 +301,24 @@ def test_the_advice_holds_on_pytorch(tmp_path):
     assert first["advised"]["misses"] > 1.1 * first["distinct"]  # The capacity binds.
     second = advise(**first["exports"])
     assert second["logged_misses"] == pytest.approx(first["advised"]["misses"], rel=0.05)
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill -9 $PPID"])
+def test_a_worker_outlives_it_with_its_output(tmp_path, ending):
+    os.mkfifo(gate := tmp_path / "gate")
+    script = f'printf %s "$1"; (read go < "$0"; printf %s "$1"; echo working) & sleep 0.5; {ending}'
+    words = "record", "-o", tmp_path / "run", "--", "sh", "-c", script, gate, log([8])
+    with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE) as recorder:
+        recorder.wait()
+        gate.write_text("go\n")
+        assert recorder.stdout.read() == b"working\n"
+    assert len(readers.read(tmp_path / "run")) == 1
+
+
+def test_an_ignored_signal_is_not_taken_for_a_request_to_stop(tmp_path):
+    script = 'kill -HUP $$ $PPID; printf %s "$0"; sleep 0.3; exit 3'
+    words = "record", "-o", tmp_path / "run", "--", "sh", "-c", script, log([8])
+    done = subprocess.run(
+        ["nohup", *COMMAND, *words], stdin=subprocess.DEVNULL, capture_output=True
+    )
+    assert done.returncode == 3 and b"failed with status 3" in done.stderr

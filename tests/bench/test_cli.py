@@ -32,6 +32,10 @@ from support.logs import COMMAND, as_json, command, log
         ("advise loop --report no/such/folder.html", "folder"),
         ("advise keys.csv --report keys.csv", "overwrite"),
         ("bench keys.csv", "Use --simulate"),
+        ("bench keys.csv --model vgg", "choose from image"),
+        ("bench loop --model text", "no table of shapes"),
+        ("advise keys.csv --rows 5", "no table of shapes"),
+        ("bench --columns a,b", "need a table"),
         ("record -o run", "name a command"),
         ("record -o no/such/run -- true", "No such file"),
     ],
@@ -123,9 +127,9 @@ def test_a_policy_entered_twice_runs_twice_at_the_same_prices(capsys):
 
 def test_list(capsys):
     assert main(["bench", "--list"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(
-        catalog.DESCRIPTIONS
-    )
+    lines = [line.removeprefix("--model ") for line in capsys.readouterr().out.splitlines()]
+    models = ["image", "text", "speech", "decoder"]
+    assert [line.split()[0] for line in lines] == [*catalog.DESCRIPTIONS, *models]
 
 
 def test_info_shows_the_settings_and_touches_no_recording(tmp_path, monkeypatch, capsys):

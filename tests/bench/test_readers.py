@@ -71,7 +71,8 @@ def test_logs_as_users_save_them(read, form):
         [True, True, False, True, False],
     )
     assert s.costs.tolist() == [0.00025] * 5 and s.kernels.tolist() == [0.005, 0.005, 0.0025]
-    assert (s.names, s.warnings) == ([identity(size) for size in (8, 16, 32)], [])
+    warnings = [warning for warning in s.warnings if "graph lines" not in warning]
+    assert (s.names, warnings) == ([identity(size) for size in (8, 16, 32)], [])
 
 
 def test_lines_that_were_cut_are_counted(read):
@@ -154,7 +155,7 @@ def test_tables_as_users_save_them(read, form):
     [
         ("", "no lookups.*ONEDNN_VERBOSE"),
         ("key\n", "no lookups"),
-        ("id,size\n1,2\n", "`key` column"),
+        ("id,name\n1,a\n", "no column of sizes among id and name"),
         ("key,Key\na,b\n", "line 1 has two columns named key"),
         ("title\nkey,cost_seconds\na,0,5\n", "line 3: 3 cells"),
         ("key;nbytes\na;1\nb;1.024\n", r"line 3: nbytes '1\.024' is ambiguous"),

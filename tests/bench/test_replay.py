@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import primitive_cache as pc
+from primitive_cache.bench.cli import main
 from primitive_cache.bench.replay import live, rebuild
 from primitive_cache.bench.replay.devices import Cpu
 from primitive_cache.bench.report import ranking
@@ -123,3 +124,9 @@ def test_attributes_as_1x_spells_them(old, new):
     lines = [LogLine.parse(line.format(attributes)) for attributes in (old, new)]
     assert lines[0].settings() == lines[1].settings() != {}
     assert rebuild.decode(lines[0])()[0].implementation.startswith("inner_product")
+
+
+def test_a_run_time_size_is_named_as_the_reason(tmp_path, capsys):
+    text = log([8]).replace("reorder", "matmul").replace(",,8,", ",,*x64:64x128,")
+    (path := tmp_path / "log").write_text(text)
+    assert main(["bench", str(path)]) == 2 and "run-time size" in capsys.readouterr().err

@@ -170,3 +170,14 @@ def test_the_reference_rows_are_what_their_names_say(tmp_path):
     setups = ("off", 0), ("unbounded", -1), ("belady", 2), ("belady", -1)
     rows = [simulate(path, policy=policy, size=size) for policy, size in setups]
     assert [(row["misses"], row["evictions"]) for row in rows] == [(6, 0), (3, 0), (4, 2), (3, 0)]
+
+
+def test_any_iterable_of_keys_is_a_stream():
+    shapes = [(1, 3, side, side) for side in np.random.default_rng(0).integers(1, 40, 900).tolist()]
+    cache = cachetools.LRUCache(16)
+    misses = sum(cache.setdefault(shape, at) == at for at, shape in enumerate(shapes))
+    for keys in (shapes, iter(shapes), map(str, shapes), np.array(shapes)[:, 2]):
+        assert simulate(keys, policy="lru", size=16)["misses"] == misses
+    for keys, error in (([[1, 3]], TypeError), (5, TypeError), ([], ValueError)):
+        with pytest.raises(error, match="key"):
+            simulate(keys, policy="lru", size=16)

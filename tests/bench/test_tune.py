@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -119,3 +120,27 @@ def test_ctrl_c_prints_what_there_is_and_ends_the_command(tmp_path, number):
         result = json.loads(tuner.stdout.read())
     assert (tuner.returncode, result["complete"], psutil.pid_exists(pid)) == (130, False, False)
     assert result["candidates"][0]["runs"] == 1 and result["best"]
+
+
+def test_an_ignored_signal_stays_ignored(tmp_path):
+    script = "kill -HUP $$ $PPID"
+    done = subprocess.run(
+        ["nohup", *COMMAND, "tune", "--rounds", "1", "--json", "--", "sh", "-c", script],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )
+    result = json.loads(done.stdout)
+    assert result["complete"] and not any(c["failure"] for c in result["candidates"])
+
+
+@pytest.mark.parametrize("kill", [os.killpg, os.kill])
+def test_killing_it_kills_the_command_and_its_children(tmp_path, kill):
+    os.mkfifo(pipe := tmp_path / "pid")
+    script = 'sleep 100 & echo $! > "$0"; wait'
+    with subprocess.Popen(
+        [*COMMAND, "tune", "--", "sh", "-c", script, pipe], start_new_session=True
+    ) as tuner:
+        ended = os.pidfd_open(int(pipe.read_text()))
+        kill(tuner.pid, signal.SIGKILL)
+    assert select.select([ended], [], [], 30)[0]
+    os.close(ended)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
 from primitive_cache.bench.frameworks import FRAMEWORKS, UNNAMED
 from primitive_cache.bench.streams.collector import Collector
 from primitive_cache.bench.streams.stream import Stream
+from primitive_cache.caching.events import Bounds
 from primitive_cache.recordings import jsonl
 from primitive_cache.recordings.jsonl import SOURCE, Batch
 from primitive_cache.recordings.textfile import Block
@@ -16,7 +18,9 @@ from primitive_cache.recordings.textfile import Block
 def read(blocks: Iterator[Block], main: Collector) -> list[Stream]:
     own = Collector(main.name, main.limit, [])
     own.source, main.has_order = SOURCE, False
+    settings: dict[object, Bounds] = {}
     for batch, names in jsonl.read(blocks, main.warnings):
+        settings |= {each.setting: each for each in itertools.starmap(Bounds, batch.caches)}
         if batch.framework in FRAMEWORKS and main.framework not in ("", batch.framework):
             main.warnings.append(f"it was recorded from {batch.framework}, not {main.framework}")
         _add(own if batch.own else main, batch, names)
@@ -27,6 +31,8 @@ def read(blocks: Iterator[Block], main: Collector) -> list[Stream]:
         started = [collector for collector in (own, main) if collector.lookups]
         if started and all(collector.has_enough() for collector in started):
             break
+    if len(settings) == 1:
+        (own if own.lookups else main).bounds = settings.popitem()[1]
     if not main.lookups and not main.has_order:
         del main.runs[:]  # These are sums over a batch, which cannot stand in for lookups.
     if not own.lookups:

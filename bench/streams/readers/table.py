@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from primitive_cache.bench import numbers
 from primitive_cache.bench.streams.collector import Collector
 from primitive_cache.bench.streams.stream import Stream
 from primitive_cache.errors import InputError
@@ -17,10 +18,6 @@ from primitive_cache.recordings.textfile import Block, lines
 _COLUMNS = ("key", "nbytes", "cost_seconds")
 _LARGEST = {"nbytes": 2**53, "cost_seconds": 1e9}
 _TITLE_LINES = 50
-_PLAIN = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_GROUPED = re.compile(
-    r"[1-9]\d{0,2}([.,' \u00a0\u202f\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?", re.ASCII
-)
 
 
 class Header(NamedTuple):
@@ -107,26 +104,17 @@ def _drop_totals(collector: Collector) -> None:
 
 
 def _number(text: str, column: str, delimiter: str) -> float:
-    """Read a number with a decimal point or comma, and perhaps groups of thousands. Empty is -1."""
+    """An empty cell gives -1."""
     if not text:
         return -1
-    plain = text
-    if not text.isdigit() and (grouped := _GROUPED.fullmatch(text)):
-        mark, whole = grouped[1], column == "nbytes"
-        if mark not in ".," or len(text) - text.index(mark) > 4:
-            plain = text.replace(mark, "")
-        elif mark == "," and whole and delimiter == ",":
-            plain = text.replace(",", "")
-        elif mark == "," or whole:
-            raise ValueError(
-                f"{column} {text!r} is ambiguous: {mark!r} may mark decimals or thousands. "
-                "Write numbers with a decimal point and no separator of thousands"
-            )
-    plain = plain.replace(",", ".")
-    if not _PLAIN.fullmatch(plain) or float(plain) >= _LARGEST[column]:
+    try:
+        value = numbers.number(text, delimiter, is_whole=column == "nbytes")
+    except numbers.AmbiguousError as error:
+        raise ValueError(f"{column} {error}") from None
+    if value is None or not 0 <= value < _LARGEST[column]:
         raise ValueError(
             f"{column} must be a number from 0 to {_LARGEST[column]:.0e}, not {text[:40]!r}"
         )
-    if column == "nbytes" and not float(plain).is_integer():
+    if column == "nbytes" and not value.is_integer():
         raise ValueError(f"nbytes must be a whole number, not {text[:40]!r}")
-    return float(plain)
+    return value

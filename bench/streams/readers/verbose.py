@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from primitive_cache.bench.streams.collector import Collector
 from primitive_cache.bench.streams.log_line import MARKERS
 from primitive_cache.bench.streams.stream import Stream
+from primitive_cache.errors import InputError
 from primitive_cache.recordings.textfile import Block
 
 # Each dialect has a fixed number of fields. Counting them tells a cut line from a whole one,
@@ -15,7 +17,7 @@ from primitive_cache.recordings.textfile import Block
 _FIELD = r"[^,\n]{0,4096}+"
 _START = r"""_verbose,(?:(?<=mkldnn_verbose,)(?P<old>)|(?<=onednn_verbose,)|(?<=dnnl_verbose,))
     (?:v\d+,)? (?:\d+(?:[.,]\d*)?,)? (?:primitive,)?
-    (exec|create(?::(?!check|dispatch)\w+)?),"""
+    (exec|create(?::(?!check|dispatch)\w+)?),(?!cpu,gemm_api,)"""
 _EVENT = re.compile(_START, re.VERBOSE | re.ASCII)
 LINE = re.compile(
     rf"""{_START}
@@ -24,6 +26,13 @@ LINE = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _MARKER = re.compile(f"({'|'.join(MARKERS)})_verbose,")
+# Neither is a lookup in the primitive cache. A GEMM makes no primitive, and graphs have their own.
+_GEMM = re.compile(r"_verbose,[^\n]{0,48}\bgemm_api,")
+_GRAPH = re.compile(r"_verbose,(?:v\d+,)?(?:[\d.,]+,)?graph,(?:compile|exec)")
+_GRAPH_CACHE = (
+    "oneDNN keeps compiled graphs in a cache of their own, for which there is no advice. "
+    "DNNL_GRAPH_COMPILED_PARTITION_CACHE_CAPACITY bounds it, at 1,024 by default"
+)
 # Each process prints these once, before its first primitive.
 _HEADER = re.compile(r"info,(?:oneDNN|DNNL|Intel(?:\(R\))? MKL-DNN) v\d")
 _RUNTIME = re.compile(r"info,cpu,runtime:(\w+)")
@@ -50,6 +59,21 @@ def runtime(text: str) -> str:
 
 def headers(text: str) -> int:
     return len(_HEADER.findall(text))
+
+
+def other_lines(text: str) -> Counter[str]:
+    """Count the lines that show work, but no lookup."""
+    kinds = {"gemm_api": _GEMM, "graph": _GRAPH}
+    return +Counter({kind: len(form.findall(text)) for kind, form in kinds.items() if kind in text})
+
+
+def silence(others: Counter[str]) -> str:
+    """Say why a log with only `other_lines` has no lookups."""
+    reasons = {
+        "gemm_api": "such calls create no primitive, so there is no cache to size",
+        "graph": _GRAPH_CACHE,
+    }
+    return ". ".join(f"It has {n:,} {kind} lines: {reasons[kind]}" for kind, n in others.items())
 
 
 def seconds(milliseconds: str) -> float:
@@ -117,7 +141,9 @@ def _whole_records(blocks: Iterator[Block]) -> Iterator[str]:
 def read(blocks: Iterator[Block], collector: Collector) -> Stream:
     numbers, lookups, costs = collector.numbers, collector.lookups, collector.costs
     runs, run_seconds, passed_over = collector.runs, collector.run_seconds, 0
+    others = Counter[str]()
     for text in _whole_records(blocks):
+        others += other_lines(text)
         found, unread = events(text)
         is_cut_end = unread == 1 and not text.endswith("\n")
         passed_over += unread - is_cut_end
@@ -139,6 +165,10 @@ def read(blocks: Iterator[Block], collector: Collector) -> Stream:
             collector.is_on_pool |= runtime(text) == "threadpool"
         if collector.has_enough():
             break
+    if others and not (lookups or runs):
+        raise InputError(f"has no lookups of primitives. {silence(others)}")
+    if count := others["graph"]:
+        collector.warnings.append(f"{count:,} graph lines were passed over: {_GRAPH_CACHE}")
     if passed_over:
         collector.is_partial = passed_over > _MOST_LOST * (passed_over + len(lookups) + len(runs))
         collector.warnings.append(

@@ -1,0 +1,1 @@
+"""Tables of input shapes, and the networks or functions that turn them into lookups."""
