@@ -158,6 +158,8 @@ def _cure(a: Advice) -> Paragraph:
         why = "More entries would save too little time to be worth their memory."
     else:
         why = "That holds all that is used again."
+    if a.ran_with and a.ran_with["size"] == "auto":
+        why += " A fixed size takes the place of auto, and no longer follows the input."
     why += _REASONS.get(a.framework, "") * (len(lines) > 1 or a.framework == "mxnet")
     if not a.framework and a.variable.endswith("CAPACITY"):
         why += " If this log is a framework's, name it with --framework: it has a variable too."

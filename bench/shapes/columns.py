@@ -19,6 +19,7 @@ from primitive_cache.errors import InputError
 _LONGEST_TEXT = 8000  # A usual length above this is taken for a count of audio samples.
 _SMALLEST_SIDE, _MOST_COLOURS = 100, 4
 _FEWEST_COUNTED = 8
+_LONGEST_SWEEP = 128  # A column `batch` that rises for longer numbers the batches.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class Column:
 
 
 def _column(name: str, position: int, role: str, cells: list[str], delimiter: str) -> Column:
-    cells = [cell for cell in cells if cell]
+    count, cells = len(cells), [cell for cell in cells if cell]
+    if 2 * len(cells) < count and len(cells) < _FEWEST_COUNTED:  # Such as a line from start-up.
+        role = roles.OTHER
     zeros = next((z for z in (".000", ",000") if all(cell.endswith(z) for cell in cells)), "")
     zeros *= delimiter != zeros[:1]
     shapes = [shape for shape in map(numbers.shape, cells) if shape]
@@ -103,8 +106,8 @@ def named(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
 
 def _ambiguity(candidates: Sequence[Column]) -> InputError:
     return InputError(
-        f"the shape may be in {listed(candidates)}. Choose with --columns, as in: --columns "
-        + ",".join("_".join(roles.words(column.name)) for column in candidates[:2])
+        f"the shape may be in {listed(candidates)}. Choose with --columns A,B, and name the "
+        f"network with --model: {', '.join(NETWORKS)}"
     )
 
 
@@ -119,6 +122,8 @@ def _without_limits(known: list[Column]) -> list[Column]:
 def likeliest(columns: Sequence[Column], network: str = "") -> list[Column]:
     """Return the columns that make the shape, or raise if several readings are likely."""
     sizes = [c for c in columns if c.kind != "text" and c.role != roles.OTHER]
+    numbered = [c for c in sizes if c.is_counter and len(c.sample) > _LONGEST_SWEEP]
+    sizes = [c for c in sizes if c.role != "batch" or c not in numbered]
     shapes = [c for c in sizes if c.kind == "shape"]
     shapes = [c for c in shapes if not {"out", "output"} & {*roles.words(c.name)}] or shapes
     known = _without_limits([c for c in sizes if c.kind == "integer" and c.role])
@@ -132,13 +137,19 @@ def likeliest(columns: Sequence[Column], network: str = "") -> list[Column]:
             raise _ambiguity(sorted(known + main, key=lambda column: column.position))
         known += main
     chosen = sorted(shapes + known, key=lambda column: column.position)
-    if not chosen:
+    if all(column.role == "channels" for column in chosen):
+        is_timed = any({"duration", "seconds"} & {*roles.words(c.name)} for c in columns)
         raise InputError(
             f"has no column of sizes among {listed([c for c in columns if c.name])}. A size is a "
             "whole number, or a shape such as 1x3x224x224. Name any with --columns, or call a "
             "column `key` if it names what is looked up"
+            + ". For audio, add a column `samples`: the seconds times the sample rate"
+            * is_timed
         )
-    given = [column.role for column in known if column.role]
+    # The speech model takes one channel, whatever a recording has.
+    is_image = bool(shapes) or any(column.role in ("height", "width") for column in known)
+    chosen = [column for column in chosen if column.role != "channels" or is_image]
+    given = [column.role for column in chosen if column.role and column.kind != "shape"]
     is_mixed = len(shapes) + bool(main) > 1 or len(set(given)) < len(given)
     if is_mixed or not any(each.takes(given) for each in NETWORKS.values()):
         raise _ambiguity(chosen)
@@ -194,12 +205,15 @@ def bind(chosen: Sequence[Column], name: str, is_named: bool) -> tuple[str, list
             given.append(column.role if column.role in roles.LARGEST else None)
     unknown = [c for c in chosen if c.kind != "shape" and c.role not in roles.LARGEST]
     if not name:
-        name = _network_for(list(filter(None, given)), _middle(unknown[-1], 0) if unknown else 0)
+        lengths = [c for c in chosen if c in unknown[-1:] or "frames" in roles.words(c.name)]
+        name = _network_for(list(filter(None, given)), _middle(lengths[0], 0) if lengths else 0)
         is_pair = len(unknown) == len(given) == 2
         if len(unknown) > 2 or (is_pair and min(_middle(c, 0) for c in unknown) >= _SMALLEST_SIDE):
             name = "image" if name == "text" else name
     network = NETWORKS[name]
     bound = [role and (network.role_for(role) or None) for role in given]
+    if is_named:  # Of two columns with one role, the second takes another.
+        bound = [None if role and role in bound[:at] else role for at, role in enumerate(bound)]
     free = [role for role in network.positional if role not in bound][: bound.count(None)]
     places = iter(role for role in network.roles if role in free)
     with suppress(StopIteration):

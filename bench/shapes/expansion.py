@@ -45,9 +45,21 @@ def stream_of(table: Table, choice: Choice, limit: int | None) -> Stream:
             raise InputError(f"makes more than {MOST_LOOKUPS:,} lookups: use a part with --rows")
         if len(lookups) >= enough:
             break
+    if guessed := [c for c in chosen if not (c.role or c.kind == "shape" or choice.columns)]:
+        table.warnings.append(
+            f"{columns.listed(guessed)} was taken for a size only because no other column is one"
+        )
+    seen = set(rows.values[: len(ends)])
+    if not (choice.rows or limit) and (later := len(set(rows.values) - seen)) > len(seen):
+        table.warnings.append(
+            f"the rows that were not used have {later:,} further shapes, so the result may not "
+            "hold for them. --rows N or --rows all uses more"
+        )
     notes = columns.took(table.columns, chosen), _assumption(model, choice, chosen, axes)
     origin = Origin(" ".join(notes), len(rows.values), rows.has_more, np.array(ends))
-    return _stream(np.frombuffer(lookups, np.int32), list(numbers), origin).head(limit)
+    return _stream(np.frombuffer(lookups, np.int32), list(numbers), origin).head(
+        limit or 2 * enough
+    )
 
 
 def _flat(values: Sequence[Any]) -> Iterator[int]:

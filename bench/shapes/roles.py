@@ -30,11 +30,13 @@ _OTHER = _set(
     "latency duration elapsed ttft tpot ms msec millis us ns s sec secs seconds per rate sr hz fps "
     "id ids uid uuid pid idx index no nr row line step iter iteration epoch unnamed "
     "status code port rank worker thread gpu device user label class score cost price "
-    "bytes kb mb content memory rss"
+    "bytes kb mb content memory rss bits queue speaker bbox box cached reasoning"
 )
 _LENGTH = _set("tokens token toks tok ntokens len length seqlen")
-_CONTEXT = _set("context ctx prompt prefill input in src source")
-_GENERATED = _set("generated gen completion output out new response decode tgt target")
+_CONTEXT = _set("context ctx prompt prefill input src source")
+_GENERATED = _set(
+    "generated generation gen completion candidates output out new response decode tgt target eval"
+)
 _WORDS = {
     "samples": _set("samples nsamples"),
     "width": _set("width"),
@@ -54,12 +56,19 @@ def words(name: str) -> list[str]:
 
 def _role(name: str) -> str:
     said = set(words(name.rpartition(".")[2] or name))
+    if "details" in words(name) or said == {"request", "length"}:  # Parts of a count, and bytes.
+        return OTHER
     if {"time", "steps"} <= said:
         return "tokens"
     if not said or (said & _OTHER and "samples" not in said) or "per" in said:
         return OTHER
-    if said & _LENGTH or said <= {"context", "prompt", "generated", "completion", "size"}:
-        for role, marks in (("generated", _GENERATED), ("context", _CONTEXT - {"in"})):
+    is_count = "eval" in said and "count" in said
+    if (
+        said & _LENGTH
+        or is_count
+        or said <= {"context", "prompt", "generated", "completion", "size"}
+    ):
+        for role, marks in (("context", _CONTEXT), ("generated", _GENERATED)):
             if said & marks:
                 return role
         if said & {"audio", "wav", "waveform"} and not said & {"tokens"}:

@@ -48,7 +48,7 @@ class Table:
             raise InputError("has a header, but no rows")
         self.columns = columns.describe(layout, [cells for _, cells in first if cells])
         self._records = itertools.chain(first, records)
-        self._delimiter, self._warnings = layout.delimiter or ",", warnings
+        self._delimiter, self.warnings = layout.delimiter or ",", warnings
 
     def read(self, chosen: Sequence[Column], axes: Sequence[str], most: int | None) -> Rows:
         """`axes` has the role of each size in a row, if a network fixes those."""
@@ -76,7 +76,7 @@ class Table:
             count = (
                 f"{bad:,} rows have no shape and were" if bad > 1 else "1 row has no shape and was"
             )
-            self._warnings.append(
+            self.warnings.append(
                 f"{count} left out. {'See ' * (bad == 1) or 'The first is '}{first}"
             )
         return Rows(values, lines, next(self._records, None) is not None)

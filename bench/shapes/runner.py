@@ -19,6 +19,7 @@ from primitive_cache.bench import numbers, text
 from primitive_cache.bench.shapes import columns, roles, tables
 from primitive_cache.bench.shapes.columns import Column
 from primitive_cache.bench.shapes.rows import NO_TABLE, Choice, Rows, Table
+from primitive_cache.caching import context
 from primitive_cache.errors import InputError
 from primitive_cache.recordings import textfile
 
@@ -68,7 +69,8 @@ def _keywords(function: Callable[..., object], table: Table, choice: Choice) -> 
     if lacking or not keywords or (choice.columns and len(keywords) < len(offered)):
         raise InputError(
             f"{choice.model} takes ({', '.join(map(str, parameters))}), but gets the columns as "
-            f"keywords: {columns.listed([column for column in offered if column.name])}"
+            f"keywords: {columns.listed([column for column in offered if column.name])}. Name its "
+            "parameters after them"
         )
     return keywords
 
@@ -119,6 +121,7 @@ def _run(job: Job, mark: int) -> Done:
     head, blocks = textfile.peek(textfile.blocks("-", warnings))
     if (layout := tables.layout_of(head)) is None:
         raise InputError(NO_TABLE)
+    context.current()  # This starts the recording, which a cache of the user's own would not.
     table, function = Table(blocks, layout, warnings), _load(job.choice.model)
     keywords = _keywords(function, table, job.choice)
     rows = table.read(chosen := list(keywords.values()), (), job.choice.rows)

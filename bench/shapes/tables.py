@@ -17,6 +17,7 @@ from primitive_cache.errors import InputError
 from primitive_cache.recordings.textfile import Block, lines
 
 _TITLE_ROWS, _SAMPLED_ROWS = 50, 200
+_MOST_ITEMS = 8  # Of a list of objects, such as the inputs of a request.
 _DELIMITERS = ",;\t| "
 _TOTALS = "total", "totals", "sum", "grand total", "average", "mean"
 # A rule or a fence of Markdown.
@@ -122,10 +123,12 @@ def _rejoined(cells: list[str], delimiter: str) -> list[str]:
     return joined
 
 
-def _flat(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flat(value: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, item in value.items():
         if isinstance(item, dict):
             yield from _flat(item, f"{prefix}{name}.")
+        elif isinstance(item, list) and item and isinstance(item[0], dict):
+            yield from _flat(dict(enumerate(item[:_MOST_ITEMS])), f"{prefix}{name}.")
         elif isinstance(item, list):
             yield prefix + name, f"[{', '.join(map(str, item))}]"
         elif item is not None:

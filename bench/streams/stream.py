@@ -40,6 +40,8 @@ class Origin(NamedTuple):
         used = len(self.ends) if is_all else int(np.searchsorted(self.ends, lookups)) + 1
         if is_all and used == self.rows and not self.has_more:
             return f"all {used:,} rows" if used > 1 else "the one row"
+        if used == self.rows and not self.has_more:
+            return f"{used:,} rows, the last in part"
         about = "about " * (self.is_measured and not is_all)
         return f"{about}the first {used:,} of {'over ' * self.has_more}{self.rows:,} rows"
 

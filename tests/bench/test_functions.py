@@ -21,6 +21,9 @@ def named(batch, seq_len, unused=None):
     print("chatter")
     compiled(batch, seq_len)
 
+@pc.cached(pc.PrimitiveCache(size=4))
+def own_cache(batch, seq_len): ...
+
 def anything(**columns):
     assert list(columns) == ["batch", "seq_len"], columns
     compiled(*columns.values())
@@ -69,7 +72,7 @@ def lru_misses(keys, size):
 LRU = "--policy", "lru", "--size", "16", "--json"
 
 
-@pytest.mark.parametrize("function", ["named", "anything", "mine.py:named"])
+@pytest.mark.parametrize("function", ["named", "anything", "own_cache", "mine.py:named"])
 def test_one_lookup_a_row_gives_cachetools_counts(run, function):
     done = run(function, *LRU)
     row = json.loads(done.stdout)[1]

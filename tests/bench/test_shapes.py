@@ -108,6 +108,35 @@ def test_tables_as_users_save_them(load, content):
         ("shape\n2x1x48000", {}, "speech", "mb2_.*iw48000"),
         ("arrival_s,context_tokens,generated_tokens\n0.000,37,0", {}, "decoder", "1x37x256"),
         ("prompt_tokens,completion_tokens,total_tokens\n37,2,39", {}, "decoder", "1x37x256"),
+        (
+            '{"num_prompt_tokens":37,"num_generation_tokens":2,"max_tokens":9,"n":1}',
+            {},
+            "decoder",
+            "1x37x256",
+        ),
+        ('{"usage":{"promptTokenCount":37,"candidatesTokenCount":2}}', {}, "decoder", "1x37x256"),
+        ('{"prompt_eval_count":37,"eval_count":2}', {}, "decoder", "1x37x256"),
+        (
+            '{"prompt_tokens":37,"completion_tokens":2,"prompt_details":{"audio_tokens":0}}',
+            {},
+            "decoder",
+            "1x37x256",
+        ),
+        ('{"id":"0","inputs":[{"name":"ids","shape":[2,65]}]}', {}, "text", "2x65x384"),
+        ('{"event":"start","batch_size":32}' + '\n{"seq_len":5}' * 3, {}, "text", "1x5x384"),
+        (
+            "sample_rate,num_frames,num_channels,bits_per_sample\n16000,36833,2,16",
+            {},
+            "speech",
+            "iw36833",
+        ),
+        ("batch,seq_len\n" + "".join(f"{n},7\n" for n in range(5, 200)), {}, "text", "1x7x384"),
+        (
+            "x_len,y_len\n37,2",
+            {"columns": "x_len y_len", "model": "decoder"},
+            "decoder",
+            "1x37x256",
+        ),
         ("a,b,c\n5,6,7", {"columns": "C a"}, "text", "7x5x384"),
         ("width,height,tokens\n5,6,7", {"model": "text"}, "text", "1x7x384"),
         ("size\n96", {"model": "image"}, "image", "1x3x96x96"),
@@ -131,6 +160,8 @@ def test_the_columns_choose_the_network(load, content, options, model, first):
         ("x,y\n1x2,3x4", {}, "x and y. Choose"),
         ("tokens\n9", {"columns": "length"}, "no column 'length' for --columns, but tokens"),
         (PHOTOS, {"model": "text"}, "text network takes batch, tokens"),
+        ("file,duration_s,channels\na,1.5,1", {}, "the seconds times the sample rate"),
+        ("status,request_length\n200,512", {}, "no column of sizes"),
         ("tokens\n", {}, "no rows"),
         ("tokens\n-1\n0\n5", {}, "2 of its 3 rows have no shape, as line 2"),
         ("id;samples\na;16000\nb;78.720", {}, r"line 3: '78\.720' is ambiguous"),
@@ -198,6 +229,13 @@ def test_a_long_table_is_cut_and_says_where(load, monkeypatch):
         "the first 20 of over 50 rows",
         "all 60 rows",
     ]
+
+
+def test_a_guess_and_unused_shapes_get_a_warning(load, monkeypatch):
+    assert "only because no other column" in load("voice\n7\n").warnings[0]
+    monkeypatch.setattr(expansion, "USUAL_LOOKUPS", 1000)
+    assert not load("tokens\n" + "7\n" * 60).warnings
+    assert "2 further shapes" in load("tokens\n" + "7\n" * 60 + "8\n9\n").warnings[0]
 
 
 def test_the_image_network_misses_as_pytorchs_resnet_does(load):

@@ -50,7 +50,10 @@ def read(blocks: Iterator[Block], header: Header, collector: Collector) -> Strea
         if names.count(column) > 1:
             raise InputError(f"line {header.line} has two columns named {column}")
     if others := [name for name in names if name and name not in _COLUMNS]:
-        collector.warnings.append(f"only {', '.join(_COLUMNS)} are read, not {', '.join(others)}")
+        collector.warnings.append(
+            f"only {', '.join(_COLUMNS)} are read, not {', '.join(others)}. "
+            "To take sizes as the shape, name them with --columns"
+        )
     key_at, size_at, cost_at = (names.index(c) if c in names else -1 for c in _COLUMNS)
     body = (
         "\n" if line.strip() == "```" else line  # The fence of a table pasted from a chat.
