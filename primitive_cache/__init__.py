@@ -71,6 +71,7 @@ from primitive_cache.ops.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from primitive_cache.ops.recurrence import GRU, LSTM
 from primitive_cache.ops.reduction import max, mean, sum
 from primitive_cache.ops.resampling import interpolate
 
@@ -79,6 +80,8 @@ _context.start = startup.start
 sys.modules[f"{__name__}.ledger"] = _ledger
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "Conv1d",
     "Conv2d",
     "Conv3d",

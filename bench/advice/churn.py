@@ -12,7 +12,7 @@ import numpy as np
 from primitive_cache.bench.simulation.distances import previous_uses, reuse_distances
 from primitive_cache.bench.streams.log_line import LogLine, fields
 from primitive_cache.bench.streams.stream import Floats, Stream, family
-from primitive_cache.graph import nodes
+from primitive_cache.graph.ir import OPERATOR
 from primitive_cache.ir.tensors import Dims
 from primitive_cache.recordings import keys
 
@@ -62,7 +62,7 @@ def _labelled(shape: Dims) -> list[tuple[str, int]]:
 
 
 def _shape(name: str) -> _Shape | None:
-    if (key := keys.decode(name)) and key.operator == nodes.OPERATOR:
+    if (key := keys.decode(name)) and key.operator == OPERATOR:
         graph, _, *forms = key.options
         axes = [axis for form in forms if form for axis in _labelled(form[0])]
         return _Shape(key.operator, graph, tuple(axes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
@@ -19,8 +19,14 @@ from primitive_cache.bench.replay import as_operator, rebuild
 from primitive_cache.bench.streams.log_line import LogLine
 from primitive_cache.dispatch import plans
 from primitive_cache.errors import RefusalError, UnsupportedError
-from primitive_cache.graph import entries, nodes
+from primitive_cache.graph import entries
+from primitive_cache.graph.ir import OPERATOR
+from primitive_cache.graph.ops import INTEGERS
+from primitive_cache.graph.planner import Call
+from primitive_cache.graph.serialize import graph_of
+from primitive_cache.ir.dtypes import DTYPES, numpy_dtype
 from primitive_cache.ir.key import CPU, Key
+from primitive_cache.ir.tensors import Tensor
 from primitive_cache.recordings import keys
 
 _MOST_SLACK = 16 << 20
@@ -33,26 +39,48 @@ class Built(NamedTuple):
     nbytes: int
 
 
+class _AbsentHost:
+    """A replay has no framework. Its nodes are left out, and give ones."""
+
+    def __init__(self) -> None:
+        self._shelves: dict[int, list[Any]] = {}
+
+    def compute(self, name: str, options: Any, *arrays: Any) -> None:
+        arrays[-1][...] = 1
+
+    def call(self, operands: Any, results: Sequence[Tensor], shelf: int) -> list[int]:
+        self._shelves[shelf] = arrays = list(map(_stand_in, results))
+        return list(map(address, arrays))
+
+
+def _stand_in(tensor: Tensor) -> Any:
+    """Return memory for a tensor. Indices are 0, which every table has."""
+    return np.full(tensor.span, DTYPES[tensor.dtype].is_float, numpy_dtype(tensor.dtype))
+
+
 class _Graph:
     """A model's plan, whose weights lie where its inputs do."""
 
     def __init__(self, key: Key) -> None:
         self._entry = entries.rebuilt(key, Supply())
         plan = self._entry.plan
-        self.inputs = len(plan.inputs) + 1
-        weights = [row.options for row in nodes.rows_of(key.options[0]) if row.op == "weight"]
+        self._inputs = inputs = list(filter(None, plan.inputs))
+        self.inputs = 1 + len(inputs)
+        weights = [node.options for node in graph_of(key.options[0]).with_op("weight")]
         self.nbytes = max(
-            *(t.span * t.itemsize for t in (*plan.inputs.values(), *plan.outputs.values())),
-            *(packing.nbytes for _, packing, _ in plan.wanted.each if packing),
+            *(t.span * t.itemsize for t in (*inputs, *plan.outputs)),
+            *(packing.nbytes for _, packing, _ in plan.bound.wanted.each if packing),
             *(4 * prod(shape) for shape, *_ in weights),
         )
 
     def run(self, inputs: list[int], output: int) -> None:
-        plan = self._entry.plan
-        given = [*inputs[1:], *[output] * len(plan.outputs)]
-        lease = Lease()
+        plan, given = self._entry.plan, [*inputs[1:], *[output] * len(self._entry.plan.outputs)]
+        indices = {at: _stand_in(t) for at, t in enumerate(self._inputs) if t.dtype in INTEGERS}
+        for at, array in indices.items():
+            given[at] = address(array)
+        lease, weights = Lease(), inputs[:1] * len(plan.bound.wanted.each)
         with suppress(RefusalError):  # Ones may grow huge, or make flat rows.
-            plan.schedule.run(given, inputs[:1] * len(plan.wanted.each), None, lease)
+            plan.bound.schedule.run(given, weights, Call(_AbsentHost(), plan.actions), lease)
         lease.end()
 
 
@@ -70,7 +98,7 @@ class Cpu:
     def decode(self, name: str) -> Callable[[], Built]:
         """Read a key's text, which is no part of its creation, and return what creates it."""
         if key := keys.decode(name):
-            build = self._build_graph if key.operator == nodes.OPERATOR else self._build_call
+            build = self._build_graph if key.operator == OPERATOR else self._build_call
             return functools.partial(build, key._replace(place=self._place))
         if logged := LogLine.parse(name):
             logged.require_sizes()

@@ -49,6 +49,14 @@ def _run(a: argparse.Namespace) -> None:
         from primitive_cache.bench.speed import sweep
 
         sweep.convolutions(a.benchdnn)
+    elif a.suite == "operations":
+        from primitive_cache.bench.speed import operations
+
+        operations.sweep(a.only)
+    elif a.suite == "zoo":
+        from primitive_cache.bench.speed import zoo
+
+        zoo.compare(a.only, "onnxruntime" in (a.variant or ()))
     elif a.suite == "policies":
         policies.measured()
     elif a.suite == "policies-simulated":
@@ -69,6 +77,8 @@ def _run(a: argparse.Namespace) -> None:
             networks.examples(sizes)
         elif a.suite == "nan-checks":
             networks.nan_checks(sizes, a.model or _MODELS, a.count)
+        elif a.suite == "new-sizes":
+            race.new_sizes(sizes, a.model or _MODELS)
         elif a.suite == "race":
             race.race(sizes, a.model or _MODELS, a.variant or _RIVALS, a.count)
         else:
@@ -89,8 +99,11 @@ def main() -> None:
             "shapes",
             "attention",
             "sweep",
+            "operations",
+            "zoo",
             "examples",
             "race",
+            "new-sizes",
             "nan-checks",
             "torch-memory",
             "policies",
@@ -116,6 +129,13 @@ def main() -> None:
         help="shapes in sweep; repeatable",
     )
     parser.add_argument("--model", choices=_MODELS, action="append", help="repeatable")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="the cases of operations and zoo whose names hold this; repeatable",
+    )
     parser.add_argument("--variant", choices=_VARIANTS, action="append", help="repeatable")
     parser.add_argument(
         "--count", type=int, help="requests in race and advice, sizes in torch-memory"

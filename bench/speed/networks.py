@@ -23,7 +23,7 @@ from primitive_cache.bench.speed.timing import rss, show
 from primitive_cache.bench.text import mebibytes, seconds
 from primitive_cache.bench.workers import pool
 from primitive_cache.errors import InputError
-from primitive_cache.graph import bounds
+from primitive_cache.graph.analysis import nan_checks as checks
 
 
 @torch.inference_mode()
@@ -53,14 +53,14 @@ def examples(sizes: Sizes) -> None:
 @torch.inference_mode()
 def nan_checks(sizes: Sizes, names: Sequence[str], count: int | None) -> None:
     """Time the checks that keep NaN in plans, as a share of each model's whole time."""
-    enforce, spent = bounds.enforce, list[float]()
+    enforce, spent = checks.enforce, list[float]()
 
     def timed(*arguments: Any) -> None:
         start = perf_counter()
         enforce(*arguments)
         spent.append(perf_counter() - start)
 
-    rows, bounds.enforce = [], timed  # type: ignore[assignment]
+    rows, checks.enforce = [], timed  # type: ignore[assignment]
     for name in names:
         with torch.inference_mode(False):
             IN_PYTORCH["optimize"](model := WORKLOADS[name].load())
@@ -72,7 +72,7 @@ def nan_checks(sizes: Sizes, names: Sequence[str], count: int | None) -> None:
             WORKLOADS[name].answer(model, *request)
         share = sum(spent) / (perf_counter() - start)
         rows.append((name, f"{len(spent) / len(others):.1f}", f"{share:.1%}"))
-    bounds.enforce = enforce
+    checks.enforce = enforce
     show("The checks for NaN in plans", ("model", "for each request", "share of the time"), rows)
 
 

@@ -30,6 +30,7 @@ from primitive_cache.bench.workers import pool
 from primitive_cache.torch.capture import private_api
 
 _TURNS = 20
+_SETTLED, _NEW_SIZES, _MOST_SEARCHED = 200, 30, 1000
 _HEADER = (
     *("variant", "a request", "x eager", "optimize x this", "p99", "longest", "first answer"),
     *("later captures", "peak RSS", "error"),
@@ -128,6 +129,39 @@ def _run(name: str, variants: Sequence[str], arrays: list[list[Any]]) -> dict[st
                 runner.captures += [answer.captures for answer in answers]
                 runner.error = max(runner.error, *map(error, results, expected))
     return runners
+
+
+def _first_and_second(name: str, sizes: Sizes) -> list[tuple[float, float]]:
+    """Return the times of both calls, for each later request of a shape that no earlier one had."""
+    warnings.simplefilter("ignore")
+    rivals.IN_PYTORCH["optimize"](model := WORKLOADS[name].load())
+    seen, times = set(), list[tuple[float, float]]()
+
+    def timed(request: Request) -> float:
+        start = perf_counter()
+        WORKLOADS[name].answer(model, *request)
+        return perf_counter() - start
+
+    with torch.inference_mode():
+        for at, request in enumerate(requests(name, sizes, _MOST_SEARCHED)):
+            if at < _SETTLED:
+                timed(request)
+            elif request[0].shape not in seen and len(times) < _NEW_SIZES:
+                times.append((timed(request), timed(request)))
+            seen.add(request[0].shape)
+    return times
+
+
+def new_sizes(sizes: Sizes, names: Sequence[str]) -> None:
+    rows = []
+    for name in names:
+        with pool(1) as worker:
+            times = np.array(worker.submit(_first_and_second, name, sizes).result()).reshape(-1, 2)
+        if len(times):
+            ratios = times[:, 0].sum() / times[:, 1].sum(), np.median(times[:, 0] / times[:, 1])
+            rows.append((name, str(len(times)), *(f"{ratio:.2f}" for ratio in ratios)))
+    header = "model", "new sizes", "in all", "median"
+    show(f"A new size's time over its second call's, after {_SETTLED} requests", header, rows)
 
 
 def race(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: int | None) -> None:

@@ -17,6 +17,7 @@ from primitive_cache.torch import optimize
 Answer = Callable[..., Any]
 #: These run an exported `forward`, and so no `generate`.
 EXPORTED = "onnxruntime", "openvino"
+_FATAL = 4
 
 
 class _Whole(nn.Module):
@@ -50,13 +51,17 @@ def export(name: str, request: Request) -> None:
     program.save(exported(name))
 
 
-def _onnxruntime(name: str) -> Answer:
+def session(path: Path) -> Any:
     runtime = importlib.import_module("onnxruntime")
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = runtime.InferenceSession(exported(name), options)
-    names = [given.name for given in session.get_inputs()]
-    return lambda *request: session.run(
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _FATAL
+    return runtime.InferenceSession(path, options)
+
+
+def _onnxruntime(name: str) -> Answer:
+    loaded = session(exported(name))
+    names = [given.name for given in loaded.get_inputs()]
+    return lambda *request: loaded.run(
         None, {key: x.numpy() for key, x in zip(names, request, strict=True)}
     )[0]
 

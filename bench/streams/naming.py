@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from primitive_cache.bench.streams.log_line import LogLine, Sliding, fields
 from primitive_cache.bench.streams.stream import family
-from primitive_cache.graph import nodes
+from primitive_cache.graph.ir import OPERATOR
 from primitive_cache.ir.key import Key
 from primitive_cache.recordings import keys
 
@@ -30,7 +30,7 @@ def _by(sizes: Iterable[int]) -> str:
 
 
 def _of_key(key: Key, kind: str) -> str:
-    if key.operator == nodes.OPERATOR:
+    if key.operator == OPERATOR:
         return "a model's plan, " + " and ".join(_by(form[0]) for form in key.options[2:] if form)
     shapes = [operand.shape for operand in key.operands[:2] if operand]
     return f"{_KINDS.get(kind, kind)}, {' and '.join(map(_by, shapes))}"

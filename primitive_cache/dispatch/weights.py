@@ -10,10 +10,22 @@ from primitive_cache import accounting
 from primitive_cache.backends.protocol import Packed, Packing, Packings, Plan
 from primitive_cache.dispatch import arrays
 from primitive_cache.dispatch.arrays import Array
-from primitive_cache.ir.key import CPU, ConvolutionOptions, Key, LinearOptions, Operand
+from primitive_cache.ir.key import (
+    CPU,
+    ConvolutionOptions,
+    Key,
+    LinearOptions,
+    Operand,
+    RecurrenceOptions,
+)
 from primitive_cache.ir.tensors import BIAS_SLOT, WEIGHT_SLOT
 
 LayerOptions = ConvolutionOptions | LinearOptions
+_OPERATORS = {
+    ConvolutionOptions: "convolution",
+    LinearOptions: "linear",
+    RecurrenceOptions: "recurrence",
+}
 
 
 class _Several(NamedTuple):
@@ -23,11 +35,12 @@ class _Several(NamedTuple):
 class Weights:
     """Never changes, but for gaining packed copies. A layer swaps the whole object.
 
-    `weight` must be dense, in any order of axes, since packing reads it as it lies.
+    `options` is a named tuple from `ir/key.py`. `weight` must be dense, in any order of axes, since
+    packing reads it as it lies.
     """
 
-    def __init__(self, options: LayerOptions, weight: Array, bias: Array, owned: bool) -> None:
-        self.operator = "linear" if isinstance(options, LinearOptions) else "convolution"
+    def __init__(self, options: Any, weight: Array, bias: Array, owned: bool) -> None:
+        self.operator = _OPERATORS[type(options)]
         self.options = options
         self.weight = weight
         self.bias = bias

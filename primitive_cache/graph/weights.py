@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from primitive_cache.backends.protocol import Packing
-from primitive_cache.graph.bounds import Check
+from primitive_cache.graph.analysis.nan_checks import Check
 
 
 class Recipe(NamedTuple):

@@ -163,6 +163,32 @@ class Attention(Descriptor):
 
 
 @dataclass(frozen=True)
+class Recurrence(Descriptor):
+    """One direction of a layer of the `kind` "lstm" or "gru", on (length, batch, features).
+
+    `weight` has PyTorch's two matrices and two biases side by side, and is supplied packed.
+    `states` is (hidden and any cell, batch, features). The last states replace the first.
+    """
+
+    src: Tensor
+    weight: Tensor
+    states: Tensor
+    kind: str
+    is_reversed: bool
+
+
+@dataclass(frozen=True)
+class RecurrentSteps(Descriptor):
+    """A few steps of that, forwards, on dense tensors. It writes the last states to `after`."""
+
+    src: Tensor
+    weight: Tensor
+    before: Tensor
+    after: Tensor
+    kind: str
+
+
+@dataclass(frozen=True)
 class Softmax(Descriptor):
     src: Tensor
     axis: int

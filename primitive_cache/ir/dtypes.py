@@ -23,6 +23,7 @@ DTYPES = {
     "bfloat16": DType(2, "bf16", "ml_dtypes"),
     "float16": DType(2, "f16"),
     "int32": DType(4, "s32", is_float=False),  # For tables of indices. No operator takes it.
+    "int64": DType(8, "s64", is_float=False),  # For the indices of a graph's embeddings.
     "bool": DType(1, "u8", is_float=False),  # For masks.
 }
 

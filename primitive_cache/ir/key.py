@@ -68,3 +68,8 @@ class ConvolutionOptions(NamedTuple):
 class LinearOptions(NamedTuple):
     activation: Any = None
     packed: bool = False
+
+
+class RecurrenceOptions(NamedTuple):
+    kind: str
+    is_reversed: bool

@@ -17,13 +17,16 @@ from primitive_cache.ir.tensors import Dims, Tensor, channels_last, coalesce
 from primitive_cache.ir.windows import WIDEST_EDGE, Window, reaches, tighten
 
 OWN_TILE = 16  # Each size up to this has one.
+COARSE_BITS, _SMALL_SIDE = 3, 128
 _SHORTEST_TAIL, _TAIL_SHARE = 4, 32
-# A batch of signals is run one by one, if each has this many multiplications.
-_LEAST_PER_SIGNAL, _MOST_SIGNALS = 1 << 21, 256
+# A batch of signals is run one by one, if each has this many multiplications. In a plan, where a
+# step costs less, so is one of a few.
+_LEAST_PER_SIGNAL, _MOST_SIGNALS, _FEW_SIGNALS = 1 << 21, 256, 4
 
 #: A tile's form, and the rows by which its input and its output are shifted. With the family, the
 #: form is all that its descriptor depends on. It starts with the tile's length.
 Tile = tuple[Dims, int, int]
+Cover = Callable[[int], list[tuple[int, int]]]
 
 
 class Family(NamedTuple):
@@ -35,7 +38,8 @@ class Family(NamedTuple):
     order: Dims
     free: int
     #: From the input's free sizes to the result's, and the tiles. There may be none.
-    cut: Callable[[Dims], tuple[Dims, list[Tile]]]
+    #: A convolution also takes a function in place of its own way to cover a length.
+    cut: Callable[..., tuple[Dims, list[Tile]]]
     describe: Callable[[Dims], ds.Descriptor]
     #: One row of each tensor that moves with the input, and with the output.
     reads: tuple[Tensor, ...]
@@ -60,6 +64,11 @@ def round_up(size: int, bits: int) -> int:
     return -(-size >> shift) << shift
 
 
+def round_side(side: int, bits: int) -> int:
+    """Small maps of a light model lose less to a coarse bucket than to a fine one's creation."""
+    return round_up(side, bits - (bits == COARSE_BITS and side < _SMALL_SIDE))
+
+
 def _cover(size: int, bits: int = 3, edge: int = 0) -> list[tuple[int, int]]:
     """Return the start and length of each tile. The first of two stays out of the last `edge`."""
     if size <= OWN_TILE + edge:
@@ -71,22 +80,39 @@ def _cover(size: int, bits: int = 3, edge: int = 0) -> list[tuple[int, int]]:
     return [(0, head), (size - tail, tail)]
 
 
-def lengths_apart(size: int) -> list[int]:
-    """Return the lengths of tiles that do not overlap. The last may reach beyond `size`."""
-    return [length for _, length in _cover(size)]
+def spans(
+    size: int,
+    bits: int,
+    slack: int = 0,
+    may_overlap: bool = False,
+    may_overrun: bool = False,
+    most: int = 1 << 62,
+) -> list[tuple[int, int]]:
+    """Return the start and length of each of a plan's tiles, which may be more than two.
+
+    A length has only its leading `bits` set, or with 0 is a power of 4. The last tile may exceed
+    what is left by about `slack`, if it may overlap the others or reach past the end.
+    """
+    found: list[tuple[int, int]] = []
+    start, least = 0, round_down(slack, 1)
+    while rest := size - start:
+        shorter = round_down(rest, bits) if bits else 1 << ((rest.bit_length() - 1) & ~1)
+        if shorter < rest < most:
+            longer = round_up(rest, bits) if bits else 4 * shorter
+            for length in (max(longer, least), longer):
+                if start + length <= covered(size, slack):
+                    if may_overrun:
+                        return [*found, (start, length)]
+                    if may_overlap and length <= size:
+                        return [*found, (size - length, length)]
+        found.append((start, length := min(shorter, most)))
+        start += length
+    return found
 
 
-def _cover_sparingly(size: int) -> list[tuple[int, int]]:
-    """Use more tiles, of only the sizes 16, 64, 256 and so on. The last one may overlap."""
-    if size < OWN_TILE:
-        return _cover(size)
-    large = 1 << ((size.bit_length() - 1) & ~1)
-    spans, end = [], 0
-    for length in (large, max(large // 4, OWN_TILE), max(large // 16, OWN_TILE)):
-        count = (size - end) // length
-        spans += [(end + at * length, length) for at in range(count)]
-        end += count * length
-    return spans + [(size - length, length)] * (end < size)
+def covered(size: int, slack: int) -> int:
+    """Return the most that `spans` covers."""
+    return size + slack + size // _TAIL_SHARE
 
 
 def _by_rows(
@@ -179,7 +205,7 @@ def _batch_norm(d: ds.BatchNorm) -> Family | None:
     return _by_rows(ds.BatchNorm, *axes, fixed, moving) if moving else None
 
 
-def _convolution(d: ds.Convolution, is_sparing: bool) -> Family | None:
+def _convolution(d: ds.Convolution) -> Family | None:
     weight, window = d.weight, d.asked
     if window is None:
         return None
@@ -202,16 +228,17 @@ def _convolution(d: ds.Convolution, is_sparing: bool) -> Family | None:
     else:
         spare = before + window.after[0] - reach
 
-    def cut(sizes: Dims) -> tuple[Dims, list[Tile]]:
+    def cut(sizes: Dims, cover: Cover | None = None) -> tuple[Dims, list[Tile]]:
         if is_pointwise:
-            return sizes, [((n, n, 0), start, start) for start, n in _cover(prod(sizes))]
+            return sizes, [((n, n, 0), start, start) for start, n in (cover or _cover)(prod(sizes))]
         signals, inputs = sizes
         outputs = inputs * stride + spare if is_transposed else (inputs + spare) // stride + 1
-        is_batch_small = products * outputs < _LEAST_PER_SIGNAL
+        is_few = cover is not None and signals <= _FEW_SIGNALS
+        is_batch_small = products * outputs < _LEAST_PER_SIGNAL and not is_few
         if outputs < 1 or (signals > 1 and (signals > _MOST_SIGNALS or is_batch_small)):
             return (), []
         signal = stride, before, reach, inputs, outputs
-        one = _scattering(*signal) if is_transposed else _gathering(*signal, is_sparing)
+        one = _scattering(*signal) if is_transposed else _gathering(*signal, cover)
         return (signals, outputs), [
             (form, read + at * inputs, written + at * outputs)
             for at in range(signals)
@@ -237,21 +264,22 @@ def _convolution(d: ds.Convolution, is_sparing: bool) -> Family | None:
 
 
 def _gathering(
-    stride: int, before: int, reach: int, inputs: int, outputs: int, is_sparing: bool
+    stride: int, before: int, reach: int, inputs: int, outputs: int, cover: Cover | None
 ) -> list[Tile]:
     """Return the tiles of a convolution. Each reads a halo, and only the ends are padded."""
     after = max((outputs - 1) * stride + reach - before - inputs, 0)
     left, right = -(-before // stride), -(-after // stride)
     if left + right > outputs or before >= reach:
         return []
-    if max(left, right) <= WIDEST_EDGE and not is_sparing:
-        spans = _cover(outputs, edge=right)
+    if max(left, right) <= WIDEST_EDGE and not cover:
+        parts = _cover(outputs, edge=right)
     else:
-        cover = _cover_sparingly if is_sparing else _cover
-        inner = [(left + start, length) for start, length in cover(outputs - left - right)]
-        spans = [span for span in ((0, left), *inner, (outputs - right, right)) if span[1]]
+        inner = [
+            (left + start, length) for start, length in (cover or _cover)(outputs - left - right)
+        ]
+        parts = [span for span in ((0, left), *inner, (outputs - right, right)) if span[1]]
     tiles: list[Tile] = []
-    for start, length in spans:
+    for start, length in parts:
         first, end = start * stride - before, (start + length - 1) * stride + reach - before
         read = max(first, 0)
         tiles.append(((length, min(end, inputs) - read, read - first), read, start))
@@ -280,6 +308,7 @@ _FAMILIES: dict[type, Callable[[Any], Family | None]] = {
     ds.Unary: _unary,
     ds.Binary: _binary,
     ds.Linear: _linear,
+    ds.Convolution: _convolution,
     ds.Softmax: _softmax,
     ds.LayerNorm: _row_norm,
     ds.RmsNorm: _row_norm,
@@ -287,12 +316,7 @@ _FAMILIES: dict[type, Callable[[Any], Family | None]] = {
 }
 
 
-def family_of(descriptor: ds.Descriptor, is_sparing: bool = False) -> Family | None:
-    """Return None for an operator or a layout that has no tiles.
-
-    With `is_sparing`, a convolution has far fewer of them, as suits a model with many filters.
-    """
-    if isinstance(descriptor, ds.Convolution):
-        return _convolution(descriptor, is_sparing)
+def family_of(descriptor: ds.Descriptor) -> Family | None:
+    """Return None for an operator or a layout that has no tiles."""
     function = _FAMILIES.get(type(descriptor))
     return function(descriptor) if function else None

@@ -5,13 +5,12 @@ from __future__ import annotations
 import base64
 import functools
 import json
-import sys
 import zlib
 from typing import Any
 
 from primitive_cache.dispatch.rules import OPERATORS
-from primitive_cache.graph import nodes
-from primitive_cache.graph.nodes import as_tuples
+from primitive_cache.graph.ir import OPERATOR
+from primitive_cache.graph.serialize import as_tuples, graph_of, text_of
 from primitive_cache.ir.dtypes import DTYPES, name_of, numpy_dtype
 from primitive_cache.ir.key import Key, Operand
 
@@ -26,7 +25,7 @@ def encode(key: Any) -> str:
                 a and (a.shape, a.strides, name_of(a.dtype)) for a in (*key.operands, key.out)
             )
             options = key.options
-            if key.operator == nodes.OPERATOR:
+            if key.operator == OPERATOR:
                 options = _compressed(options[0]), *options[1:]
             parts = key.operator, options, key.place, *arrays
             return json.dumps(parts, separators=(",", ":"), default=float)
@@ -40,7 +39,7 @@ def decode(text: str) -> Key | None:
     try:
         name, options, place, *arrays = as_tuples(json.loads(text))
         *operands, out = (None if array is None else _operand(*array) for array in arrays)
-        if name == nodes.OPERATOR and type(place) is int:
+        if name == OPERATOR and type(place) is int:
             return _graph_key(place, *options)
         if name in OPERATORS and type(options) is tuple and type(place) in (int, str) and operands:
             key = Key(name, OPERATORS[name].options(options), place, tuple(operands), out)
@@ -59,8 +58,7 @@ def _compressed(graph: str) -> str:
 @functools.lru_cache(256)
 def _expanded(text: str) -> str:
     data = zlib.decompressobj().decompress(base64.b64decode(text), _LONGEST_GRAPH)
-    hash(nodes.rows_of(graph := sys.intern(data.decode())))
-    return graph
+    return text_of(graph_of(data.decode()).nodes)  # An older version becomes today's.
 
 
 def _graph_key(place: int, graph: Any, sizes: Any, *forms: Any) -> Key:
@@ -69,7 +67,7 @@ def _graph_key(place: int, graph: Any, sizes: Any, *forms: Any) -> Key:
     for form in forms:
         if form is not None:
             _operand(*form)
-    key = Key(nodes.OPERATOR, (_expanded(graph), sizes, *forms), place, ())
+    key = Key(OPERATOR, (_expanded(graph), sizes, *forms), place, ())
     hash(key)
     return key
 

@@ -16,7 +16,8 @@ from primitive_cache.caching.store import Store
 from primitive_cache.dispatch import plans, weights
 from primitive_cache.dispatch.sharing import CacheSupply
 from primitive_cache.errors import InputError
-from primitive_cache.graph import entries, nodes
+from primitive_cache.graph import entries
+from primitive_cache.graph.ir import OPERATOR
 from primitive_cache.ir.key import Key
 from primitive_cache.recordings import jsonl, keys, textfile
 
@@ -99,7 +100,7 @@ def _build(store: Store, key: Key, room: float, is_exact: bool) -> list[Key]:
         if key in store.slots:
             return []
         start, supply = perf_counter(), CacheSupply(store, key, is_exact)
-        is_graph = key.operator == nodes.OPERATOR
+        is_graph = key.operator == OPERATOR
         plan: Any = (
             entries.rebuilt(key, supply)
             if is_graph

@@ -30,7 +30,7 @@ _PAR_SIZE = 384
 _LARGE_PART = 0.2
 _COMPILED = "torch.compile runs it"
 _TABLES = nn.Embedding, nn.EmbeddingBag
-_OTHER_PRODUCTS = nn.Conv3d, nn.ConvTranspose3d, nn.RNNBase, nn.RNNCellBase, nn.Bilinear
+_OTHER_PRODUCTS = nn.RNNBase, nn.RNNCellBase, nn.Bilinear
 
 
 def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool = False) -> M:
@@ -140,12 +140,11 @@ def _products(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """Yield each module that multiplies by weights, and why no single layer stands in for it."""
     unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     for name, module in model.named_modules():
-        if isinstance(module, nn.MultiheadAttention):
-            yield (
-                name,
-                module,
-                "MultiheadAttention runs on our kernels only inside a captured model",
-            )
+        if eligibility.is_only_planned(module):
+            kind = next(
+                kind for kind in eligibility.ONLY_PLANNED if isinstance(module, kind)
+            ).__name__
+            yield name, module, f"{kind} runs on our kernels only inside a captured model"
         elif eligibility.base_class(module) and module not in unused:
             yield name, module, eligibility.obstacle(module) or ""
         elif isinstance(module, _OTHER_PRODUCTS):
@@ -156,8 +155,10 @@ def _plans_take(module: nn.Module, model: nn.Module) -> bool:
     """Whether a capture of `model` takes a module that no single layer may stand in for."""
     kinds = {(weight.dtype, weight.is_cpu) for weight in _weights(module)}
     is_short = kinds == {(torch.bfloat16, True)} and "bfloat16" in OneDnn().dtypes()
-    if isinstance(module, nn.MultiheadAttention):
-        return module is not model and (is_short or kinds == {(torch.float32, True)})
+    if eligibility.is_only_planned(module):
+        is_short &= not isinstance(module, nn.RNNBase)
+        is_alone = module is model and isinstance(module, nn.MultiheadAttention)
+        return not is_alone and (is_short or kinds == {(torch.float32, True)})
     return module is not model and is_short and bool(eligibility.base_class(module))
 
 
@@ -170,9 +171,8 @@ def _weights(module: nn.Module) -> list[torch.Tensor]:
 
 
 def _count(module: nn.Module) -> int:
-    return sum(
-        w.numel() for m in module.modules() if eligibility.base_class(m) for w in _weights(m)
-    )
+    ours = (m for m in module.modules() if eligibility.has_products(m))
+    return sum(w.numel() for w in {w: None for m in ours for w in _weights(m)})
 
 
 def _tensors(model: nn.Module) -> Iterator[torch.Tensor]:

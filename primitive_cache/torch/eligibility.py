@@ -27,6 +27,7 @@ _KERNELS: dict[type, tuple[Any, str]] = {
     nn.ConvTranspose1d: (functional, "conv_transpose1d"),
     nn.ConvTranspose2d: (functional, "conv_transpose2d"),
 }
+ONLY_PLANNED = nn.MultiheadAttention, nn.Conv3d, nn.ConvTranspose3d, nn.LSTM, nn.GRU
 _GPT2_LINEAR = "transformers.pytorch_utils", "Conv1D"
 _PYTORCHS_FOLDER = f"{Path(torch.__file__).parent}/"
 # PyTorch 2.6 has only the second, which an export makes true too.
@@ -114,6 +115,15 @@ def base_class(module: nn.Module) -> Any:
         if kind in _KERNELS or (kind.__module__, kind.__name__) == _GPT2_LINEAR:
             return kind
     return None
+
+
+def is_only_planned(module: nn.Module) -> bool:
+    """Whether plans take a layer that we cannot stand in for."""
+    return isinstance(module, ONLY_PLANNED) and not getattr(module, "proj_size", 0)
+
+
+def has_products(module: nn.Module) -> bool:
+    return bool(base_class(module)) or is_only_planned(module)
 
 
 def sources(module: Any) -> list[Any] | None:

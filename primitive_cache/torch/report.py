@@ -27,6 +27,7 @@ class Stats(TypedDict):
     longest_capture_seconds: float
     fallbacks: dict[str, int]
     cuts: dict[str, int]
+    within_plans: dict[str, int]
     kept_by_pytorch: dict[str, list[str]]
     compared_weights: list[str]
     fusions: dict[str, int]
@@ -50,9 +51,10 @@ class Report:
         #: PyTorch's operation that multiplies by a weight, "" for ours, or None if none does.
         self.keepers: dict[str, str | None] = {}
         self.compared: set[str] = set()
-        #: These two have the counts of each captured module, by its name.
+        #: These three have the counts of each captured module, by its name.
         self.fusions: dict[str, dict[str, int]] = {}
         self.cuts: dict[str, dict[str, int]] = {}
+        self.within_plans: dict[str, dict[str, int]] = {}
         self.fallbacks: dict[str, int] = {}
         #: The reason for each.
         self.captures: list[str] = []
@@ -87,10 +89,10 @@ class Report:
         name = self.first_names.get(name, name)
         (self.compared.add if is_compared else self.compared.discard)(name)
 
-    def lowered(self, name: str, fusions: Counter[str], cuts: Counter[str]) -> None:
+    def lowered(self, name: str, *counts: Counter[str]) -> None:
         """A module's graphs mostly repeat each other, so the largest count of each kind is kept."""
-        self.fusions[name] = dict(Counter(self.fusions.get(name)) | fusions)
-        self.cuts[name] = dict(Counter(self.cuts.get(name)) | cuts)
+        for kept, new in zip((self.fusions, self.cuts, self.within_plans), counts, strict=True):
+            kept[name] = dict(Counter(kept.get(name)) | new)
 
     def captured(self, reasons: list[str], seconds: float) -> None:
         self.captures = [*self.captures, *reasons]
@@ -101,7 +103,7 @@ class Report:
         if kept.total() > _LITTLE * sum(self.sizes.values()):
             self.warn_of_idleness(
                 f"most weights go to PyTorch's {kept.most_common(1)[0][0]}",
-                "use float32 Linear, Conv1d and Conv2d layers, or keep the original model",
+                "use float32 linear layers, convolutions, LSTM and GRU, or keep the original model",
             )
 
     def fell_back(self, reason: str, cure: str | None = None) -> None:
@@ -164,6 +166,7 @@ class Report:
             longest_capture_seconds=self.longest_capture,
             fallbacks=dict(Counter(self.fallbacks.copy()).most_common()),
             cuts=_totals(self.cuts),
+            within_plans=_totals(self.within_plans),
             kept_by_pytorch=kept,
             compared_weights=sorted(self.compared.copy()),
             fusions=_totals(self.fusions),
@@ -202,6 +205,8 @@ def _lines(s: Stats) -> Iterator[str]:
         yield f"made graph {number}, because {reason}"
     for cut, count in s["cuts"].items():
         yield f"cut a plan at {cut} [{count}]"
+    for node, count in s["within_plans"].items():
+        yield f"let PyTorch run within a plan: {node} [{count}]"
     for keeper, names in s["kept_by_pytorch"].items():
         yield f"left weights to PyTorch's {keeper} {_listed(names)}"
     if s["winograd_plans"]:

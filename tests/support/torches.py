@@ -1,13 +1,12 @@
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import nn
 
 import primitive_cache as pc
-from primitive_cache.backends.onednn import arena
 from primitive_cache.caching import events
-from primitive_cache.graph import nodes
+from primitive_cache.graph.ops import VIEWS
+from primitive_cache.graph.serialize import graph_of
 
 
 def lookups():
@@ -27,20 +26,21 @@ def running():
     """Collect the name of each operation that our kernels run, alone or in a plan."""
     names = []
 
-    def name(op, inputs, options):
-        if op in ("convolution", "linear"):
-            parts = op.removesuffix("olution"), inputs[3] is not None and "add"
-            return "+".join(filter(None, (*parts, options[-1] and options[-1][0])))
-        return options[0] if op in ("unary", "binary") else op
+    def name(node):
+        function = node.function and node.function.name
+        if node.op in ("convolution", "linear"):
+            parts = node.op.removesuffix("olution"), node.inputs[3] is not None and "add"
+            return "+".join(filter(None, (*parts, function)))
+        return function or node.op
 
     class Namer(events.Listener):
         def executed(self, key, start, end):
             if key.operator != "graph":
                 names.append(key.operator.removesuffix("olution"))
                 return
-            rows = nodes.rows_of(key.options[0])
-            idle = "input", "weight", "output", *nodes.VIEWS
-            names.append(f"[{' '.join(name(*row) for row in rows if row.op not in idle)}]")
+            nodes = graph_of(key.options[0]).nodes
+            idle = "input", "weight", "output", "result", *VIEWS
+            names.append(f"[{' '.join(name(node) for node in nodes if node.op not in idle)}]")
 
     events.listeners.append(namer := Namer())
     try:
@@ -66,16 +66,6 @@ def steps(model, *inputs):
     with running() as names, torch.no_grad():
         model(*(x.clone() for x in inputs))
     return " ".join(names)
-
-
-pool = arena.shared_pool()  # It outlives each test's plans, and so does its poison.
-
-
-def poison():
-    """Fill the arena that the next request gets with NaN."""
-    (taken := pool.take()).reserve(1 << 20)
-    np.frombuffer(taken._memory, np.uint8)[:] = 255
-    pool.idle.append(taken)
 
 
 def trained(model):

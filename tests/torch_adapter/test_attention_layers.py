@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from primitive_cache.torch import optimize, summary
+from primitive_cache.torch import optimize, stats, summary
 from primitive_cache.torch.runtime import masks
 from support.torches import assert_same, compare
 
@@ -82,13 +82,23 @@ def test_keys_of_another_width_and_a_mask_for_each_head(need_weights):
     masks = torch.randn(6, 4, 5), torch.randn(3, 5)
     compare(fast, model, torch.randn(4, 3, 8), torch.randn(5, 3, 6), *masks, ours=3)
     spoiled = torch.randn(4, 3, 8).index_fill(0, torch.tensor(0), torch.nan)
-    compare(fast, model, spoiled, torch.randn(5, 3, 6), *masks, ours=3)
+    compare(fast, model, spoiled, torch.randn(5, 3, 6), *masks, ours=3 * need_weights)
+
+
+@pytest.mark.parametrize("is_averaged", [False, True])
+def test_the_attention_weights_come_from_the_same_plan(is_averaged):
+    def body(m, x, y, padded):
+        return m(x, y, y, padded, average_attn_weights=is_averaged)
+
+    fast = optimize(model := Calls(nn.MultiheadAttention(8, 2), body).eval())
+    padded = torch.arange(5) > torch.tensor([[4], [1], [2]])
+    compare(fast, model, torch.randn(4, 3, 8), torch.randn(5, 3, 8), padded, ours=3)
+    assert stats(fast)["plans"] == 1 and not stats(fast)["within_plans"]
 
 
 @pytest.mark.parametrize(
     ("options", "body"),
     [
-        ({}, lambda m, x: m(x, x, x)),
         ({"add_bias_kv": True}, lambda m, x: m(x, x, x)[0]),
         ({}, lambda m, x: m(x[0], x[0], x[0])[0]),
     ],

@@ -19,7 +19,9 @@ def test_resnet_is_one_plan_whose_maps_are_never_reordered(cache):
     fast = optimize(model, freeze=True)
     compare(fast, model, torch.randn(2, 3, 72, 84) / 100, ours=21)
     assert "fused convolution + batch norm + residual add + activation [8]" in summary(fast)
-    kernels = " ".join(part.value.implementation for part in cache._store.parts.by_key.values())
+    kernels = " ".join(
+        getattr(part.value, "implementation", "") for part in cache._store.parts.by_key.values()
+    )
     assert pc.stats().entries == 1 and "ref" not in kernels
     assert kernels.count("reorder") <= 1  # The last mean transposes its few values.
 
@@ -170,8 +172,8 @@ CASES = {
     "joined channels": (lambda m, x: torch.cat([m.a(x), m.b(x)], 1), "[conv conv cat]"),
     "used twice": (lambda m, x: ((y := m.a(x)).relu(), m.b(y), y + y, y), "[conv relu conv add]"),
     "broadcast residual": (
-        lambda m, x: x.mean((2, 3), keepdim=True) + m.b(x),
-        "[adaptive_avg_pool conv add]",
+        lambda m, x: m.a(x).mean((2, 3), keepdim=True) + m.b(x),
+        "[conv adaptive_avg_pool conv add]",
     ),
     "number as residual": (lambda m, x: x.size(0) + m.b(x), "[conv]"),
     "transposed residual": (lambda m, x: x.transpose(2, 3) + m.b(m.a(x)), "[conv conv+add]"),
@@ -195,7 +197,7 @@ CASES = {
     "product with weights": (lambda m, x: x @ m.line.weight.t().mul(2) @ x.mT, "[linear matmul]"),
     "gelu by hand": (lambda m, x: gelu_by_hand(m.line(x)), "[linear+gelu_tanh]"),
     "quick gelu": (lambda m, x: (y := m.line(x)) * torch.sigmoid(1.7 * y), "[linear+swish]"),
-    "rms by hand": (lambda m, x: m.line(rms_by_hand(x, m.line.bias)), "[rms_norm linear]"),
+    "rms by hand": (lambda m, x: rms_by_hand(m.line(x), m.line.bias), "[linear rms_norm]"),
     "normalizations": (
         lambda m, x: functional.layer_norm(functional.group_norm(m.a(x), 4), (6,)).softmax(1),
         "[conv group_norm layer_norm softmax]",
@@ -209,7 +211,7 @@ CASES = {
         "[conv affine abs affine power affine affine]",
     ),
     "sign of zero": (lambda m, x: (1 / m.a(x).relu()).clamp(max=10), "[conv+relu]"),
-    "a node that we lack": (lambda m, x: m.b(m.a(x).cumsum(1)), "[conv] [conv]"),
+    "a node that we lack": (lambda m, x: m.b(m.a(x).cumsum(1)), "[conv call conv]"),
     "branch on a type": (
         lambda m, x: m.a(x).relu() if isinstance(x, torch.Tensor) else m.b(x),
         "[conv+relu]",

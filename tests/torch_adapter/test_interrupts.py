@@ -16,7 +16,7 @@ X = torch.linspace(-1, 1, 12).view(3, 4)
 
 
 def mlp():
-    return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.Softplus()).eval()
+    return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.LogSigmoid()).eval()
 
 
 @contextlib.contextmanager
@@ -85,7 +85,7 @@ def test_an_error_within_a_graph_is_not_taken_for_a_kernels():
     def handler(*arguments):
         raise RuntimeError("from the handler")
 
-    model = nn.Sequential(nn.Linear(4, 4), nn.Softsign()).eval()
+    model = nn.Sequential(nn.Linear(4, 4), nn.LogSigmoid()).eval()
     compare(fast := optimize(model), model, X, ours=1)
     before = signal.signal(signal.SIGUSR1, handler)
 

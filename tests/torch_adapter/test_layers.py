@@ -265,7 +265,7 @@ def test_layers_that_we_cannot_stand_in_for_keep_their_forward():
         (patched, "its forward was replaced"),
         (nn.Linear(4, 4).double(), "not plain float32"),
         (nn.MultiheadAttention(4, 2), "only inside a captured model"),
-        (nn.Conv3d(1, 1, 1), "Conv3d is not supported"),
+        (nn.RNN(1, 1), "RNN is not supported"),
     ):
         fast = optimize(model)
         assert phrase in summary(fast)

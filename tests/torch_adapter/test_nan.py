@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from primitive_cache.graph import bounds
+from primitive_cache.graph.analysis import nan_checks
 from primitive_cache.torch import optimize, stats
-from support.torches import TwoLines, compare, poison
+from support.graphs import poison
+from support.torches import TwoLines, compare
 
 pytestmark = pytest.mark.filterwarnings("ignore:little or nothing")
 
@@ -72,8 +73,12 @@ def test_an_overflow_deep_in_a_network(gain):
 
 def test_a_deep_network_is_checked_at_few_places_and_only_within_its_true_size(monkeypatch):
     layers = [m for _ in range(12) for m in (nn.Conv2d(8, 8, 3, padding=1), nn.MaxPool2d(3, 1, 1))]
-    fast, checked, enforce = optimize(model := nn.Sequential(*layers).eval()), [], bounds.enforce
-    monkeypatch.setattr(bounds, "enforce", lambda *given: checked.append(1) or enforce(*given))
+    fast, checked, enforce = (
+        optimize(model := nn.Sequential(*layers).eval()),
+        [],
+        nan_checks.enforce,
+    )
+    monkeypatch.setattr(nan_checks, "enforce", lambda *given: checked.append(1) or enforce(*given))
     compare(fast, model, torch.randn(1, 8, 40, 40), ours=12)
     assert len(checked) == 3
     for side in range(33, 39):

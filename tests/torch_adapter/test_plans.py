@@ -19,14 +19,15 @@ from primitive_cache.backends.onednn.arena import Lease, Pool
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.backends.onednn.schedule import Run
 from primitive_cache.caching.context import current
-from primitive_cache.graph import nodes
+from primitive_cache.graph.ir import OPERATOR
 from primitive_cache.ir.key import Key
 from primitive_cache.recordings import keys
 from primitive_cache.recordings.writer import Writer
 from primitive_cache.torch import optimize, summary
 from primitive_cache.torch.weights import offload
 from support.__init__ import python
-from support.torches import assert_same, compare, poison, steps, trained
+from support.graphs import part_kinds, plans, poison
+from support.torches import assert_same, compare, steps, trained
 
 
 class Maps(nn.Module):
@@ -55,8 +56,7 @@ def test_buckets_serve_maps_of_any_size_whatever_the_arena_held(width, layout):
     for size in sorted(sizes):
         poison()
         compare(fast, model, torch.randn(2, 3, *size).contiguous(memory_format=layout), ours=5)
-    entries = list(map(current().find, list(current().slots)))
-    assert pc.stats().misses == len(sizes) and len({entry.plan for entry in entries}) <= 6
+    assert pc.stats().misses == len(sizes) and len({plan.bound.schedule for plan in plans()}) <= 6
 
 
 def test_a_request_with_nan_gets_pytorchs_answer_and_leaves_no_trace():
@@ -107,14 +107,18 @@ def test_new_lengths_share_primitives():
     assert pc.stats().misses == 192 and pc.stats().shared_misses < 64
 
 
-@pytest.mark.parametrize(("width", "tile"), [(64, 208), (384, 200)])
-def test_only_heavy_layers_get_the_finest_tiles(width, tile):
+def tile_rows():
+    steps = plans()[-1].bound.schedule.steps
+    return [[p.plan.dst.shape[0] for p in pieces if isinstance(p, Run)] for pieces, _ in steps]
+
+
+@pytest.mark.parametrize(("width", "is_fine"), [(16, False), (768, True)])
+def test_only_layers_that_have_done_much_work_get_fine_tiles(width, is_fine):
     lines = (nn.Linear(width, width) for _ in range(3))
     fast = optimize(model := nn.Sequential(*lines).eval())
-    for rows in (5, 6, 198):
+    for rows in (*range(900, 930), 200):
         compare(fast, model, torch.randn(rows, width), ours=3)
-    plan = current().find(list(current().slots)[-1]).plan
-    assert tile in [step.plan.dst.shape[0] for step in plan.schedule.steps]
+    assert sum(tile_rows()[1]) == (200 if is_fine else 256)
 
 
 class Branches(nn.Module):
@@ -139,22 +143,19 @@ def test_rows_are_rounded_up_to_one_tile_whatever_lies_behind_them():
         compare(fast, model, torch.randn(2, rows, 32), ours=5)
     poison()
     compare(fast, model, torch.randn(2, 99, 32), ours=5)
-    plan = current().find(list(current().slots)[-1]).plan
-    rows = [step.plan.dst.shape[0] for step in plan.schedule.steps if isinstance(step, Run)]
-    assert rows.count(208) == 1 and rows.count(104) == 1 and rows.count(192) == 1
+    assert tile_rows()[-2:] == [[128], [64, 64]]  # A result has no room behind it.
 
 
-@pytest.mark.parametrize(("batch", "groups"), [(1, 16), (3, 4)])
+@pytest.mark.parametrize(("batch", "groups"), [(1, 64), (3, 4)])
 def test_a_group_norm_of_a_new_size_creates_next_to_nothing(batch, groups):
-    model = nn.Sequential(nn.Conv1d(2, 16, 3), nn.GroupNorm(groups, 16)).eval()
+    model = nn.Sequential(nn.Conv1d(2, 64, 3), nn.GroupNorm(groups, 64)).eval()
     nn.init.uniform_(model[1].weight), nn.init.uniform_(model[1].bias)
     fast, lengths = optimize(model), [*range(12, 48), *range(500, 1600, 23)]
     for length in lengths:
         poison()
         ramp = torch.linspace(-3, 5, length)  # The tiles' means differ.
         compare(fast, model, torch.randn(batch, 2, length) + ramp, ours="[conv group_norm]")
-    kinds = [type(key[1]).__name__ for key in current().parts.by_key]
-    assert kinds.count("Moments") == 9 and "GroupNorm" not in kinds
+    assert part_kinds().count("_described_moments") == 9 and "by_rule" not in part_kinds()
     for each in (fast, model):  # Silence and a burst, far from 0.
         nn.init.constant_(each[0].weight, 0.1), nn.init.constant_(each[0].bias, 3.3)
     burst = (torch.arange(1500) > 1200).float().expand(batch, 2, -1)
@@ -187,8 +188,7 @@ def test_a_large_map_is_overwritten_once_nothing_else_reads_it(batch, kept, copi
     for length in (5000, 4098, 4099, 4100, 5121, 5122, 5123, 6000, 8193):
         poison()
         compare(fast, model, torch.randn(batch, 1, length), ours=2)
-        plan = current().find(list(current().slots)[-1]).plan
-        assert round(plan.schedule._arena_bytes / (batch * length * 64 * 4)) == copies
+        assert round(plans()[-1].bound.schedule._arena_bytes / (batch * length * 64 * 4)) == copies
 
 
 def test_many_1d_filters_share_from_the_first_call():
@@ -396,13 +396,15 @@ def test_a_damaged_graph_in_a_recording_is_passed_over(recorded, tmp_path):
 
     writer = Writer(path := tmp_path / "damaged.jsonl", name_of=keys.encode)
     for _ in range(400):
-        text = json.dumps(damaged(json.loads(key.options[0])))
+        text = json.dumps(
+            (stored := json.loads(key.options[0])) | {"nodes": damaged(stored["nodes"])}
+        )
         writer.lookup(key._replace(options=(text, *key.options[1:])))
     writer.close()
     pc.set_default(pc.PrimitiveCache(size=-1))
     with pytest.warns(UserWarning, match="cannot be built here"):
         assert 0 < pc.warm(path) < 200
-    assert keys.decode(keys.encode(key)) == key and key.operator == nodes.OPERATOR
+    assert keys.decode(keys.encode(key)) == key and key.operator == OPERATOR
 
 
 def test_a_map_that_grows_an_axis_takes_no_bucket():

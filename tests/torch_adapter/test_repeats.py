@@ -1,26 +1,13 @@
-"""Equal layers are planned once, and still each runs on its own weights."""
+"""Equal layers share their kernels, and still each runs on its own weights."""
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from primitive_cache.graph.assembly import Assembly
 from primitive_cache.torch import optimize
-from support.torches import compare, poison
-
-
-@pytest.fixture
-def copied(monkeypatch):
-    """For each plan that repeated a layer, the number of copies."""
-    counts, repeat = [], Assembly.repeat
-
-    def spy(self, since, src, dst, times):
-        counts.append(times)
-        return repeat(self, since, src, dst, times)
-
-    monkeypatch.setattr(Assembly, "repeat", spy)
-    return counts
+from support.graphs import poison
+from support.torches import compare
 
 
 class Layer(nn.Module):
@@ -58,23 +45,22 @@ class Stack(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("kind", "fewest"),
+    "kind",
     [
-        ("plain", 4),
-        ("all weights shared", 3),
-        ("one weight shared", 3),
-        ("the first value read throughout", 3),
-        ("all values kept", 0),
+        "plain",
+        "all weights shared",
+        "one weight shared",
+        "the first value read throughout",
+        "all values kept",
     ],
 )
-def test_copied_layers_answer_as_pytorch_does(kind, fewest, copied):
+def test_equal_layers_answer_as_pytorch_does(kind):
     fast = optimize(model := Stack(kind).eval())
     shapes = [(2, 5), (3, 7), (4, 9), (5, 130), *[(3, 7)] * 40]
     for count, length in shapes:
         x, mask = torch.randn(count, length, 16), torch.randn(count, 1, length, length)
         poison()
         compare(fast, model, x, mask, ours=25 if kind == "one weight shared" else 19)
-    assert (len(copied) >= 4 and min(copied) >= fewest) if fewest else not copied
 
 
 class Turned(nn.Module):
@@ -92,15 +78,13 @@ class Turned(nn.Module):
         return x + 1
 
 
-def test_a_value_that_all_layers_read_is_not_taken_for_the_one_passed_on(copied):
+def test_a_value_that_all_layers_read_is_not_taken_for_the_one_passed_on():
     compare(optimize(model := Turned().eval()), model, torch.randn(8, 8), ours=6)
-    assert copied
 
 
-def test_layers_that_shrink_their_input_are_each_planned(copied):
+def test_layers_that_shrink_their_input_are_each_planned():
     model = nn.Sequential(*(nn.Conv1d(4, 4, 3) for _ in range(6))).eval()
     compare(optimize(model), model, torch.randn(2, 4, 30), ours=6)
-    assert not copied
 
 
 class Rotary(nn.Module):
@@ -118,7 +102,6 @@ class Rotary(nn.Module):
 @pytest.mark.parametrize(
     "view", [lambda x: x.unsqueeze(1), lambda x: x[:, None], lambda x: x.view(2, 1, 5, 8)]
 )
-def test_layers_that_each_take_a_view_of_one_input_are_equal(copied, view):
+def test_layers_that_each_take_a_view_of_one_input_are_equal(view):
     x, angles = torch.randn(2, 3, 5, 8), torch.randn(2, 5, 8)
     compare(optimize(model := Rotary(view).eval()), model, x, angles, ours=5)
-    assert copied

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from primitive_cache.graph import planning
+from primitive_cache.graph.planner.walk import Walk
 from primitive_cache.torch import optimize, stats, summary
 from support.torches import TwoLines, compare, steps
 
@@ -21,17 +21,17 @@ X = torch.linspace(-1, 1, 12).view(3, 4)
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.recurrent = nn.Embedding(99, 4), nn.GRU(4, 4)
+        self.table, self.recurrent = nn.Embedding(99, 4), nn.RNN(4, 4)
         self.head = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
 
     def forward(self, tokens):
         return self.head(self.recurrent(self.table(tokens))[0])
 
 
-def test_a_recurrent_layer_counts_though_no_graph_holds_it():
+def test_a_layer_that_we_lack_counts():
     fast = optimize(model := Tagger().eval())
     for _ in range(3):
-        assert stats(fast)["share"] == 32 / (32 + 96) and summary(fast).startswith("25% ")
+        assert stats(fast)["share"] == 32 / (32 + 32) and summary(fast).startswith("50% ")
         compare(fast, model, torch.ones(5, dtype=torch.long), ours=2)
 
 
@@ -78,14 +78,16 @@ def test_a_layer_that_stops_running_on_our_kernels_stops_counting():
     assert stats(fast)["share"] == 1
 
 
-def test_each_operation_between_plans_is_named_with_its_reason():
+def test_each_operation_of_pytorchs_is_named_with_its_reason():
     def body(m, x):
-        y = m.b(functional.softplus(m.a(x.cos())).flip(0))
-        return m.a(y**5).sin()
+        y = m.b(functional.pad(m.a(x.cos()).flip(0), (1, -1)))
+        y[:, 0].zero_()
+        return m.a(y).sin()
 
     compare(fast := optimize(model := TwoLines(body).eval()), model, X, ours=3)
-    assert [cut.partition(",")[0] for cut in stats(fast)["cuts"]] == ["softplus", "flip", "pow"]
-    assert "cut a plan at pow, because plans take only the exponents" in summary(fast)
+    assert [node.partition(",")[0] for node in stats(fast)["within_plans"]] == ["flip", "pad"]
+    assert "within a plan: pad, because it crops [1]" in summary(fast)
+    assert "cut a plan at zero_, because it may write to a tensor" in summary(fast)
 
 
 def test_each_capture_has_its_reason():
@@ -105,7 +107,7 @@ def test_a_bug_in_the_planner_is_no_refusal(monkeypatch, error):
     def plan(*given):
         raise error("a bug")
 
-    monkeypatch.setattr(planning.Planner, "plan", plan)
+    monkeypatch.setattr(Walk, "plan", plan)
     with pytest.raises(error, match="a bug"):
         steps(optimize(TwoLines(lambda m, x: m.a(x)).eval()), X)
 

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from primitive_cache.graph import products
+from primitive_cache.graph.planner.sizes import hint_of
+from primitive_cache.graph.planner.walk import PLANNERS
 from primitive_cache.torch import optimize
 from support.torches import assert_same
 
@@ -28,14 +29,14 @@ class Classifier(nn.Module):
 @pytest.fixture
 def tokens(monkeypatch):
     """How many tokens of each text the widest layer is planned for."""
-    found, linear = set(), products.linear
+    found, linear = set(), PLANNERS["linear"]
 
-    def spy(a, values, *options):
+    def spy(a, options, *values):
         if values[1].tensor.shape[0] == 24:
-            found.add(values[0].tensor.shape[1])
-        return linear(a, values, *options)
+            found.add(hint_of(values[0].tensor.shape[1]))
+        return linear(a, options, *values)
 
-    monkeypatch.setattr(products, "linear", spy)
+    monkeypatch.setitem(PLANNERS, "linear", spy)
     return found
 
 

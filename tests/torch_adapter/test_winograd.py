@@ -14,13 +14,14 @@ from torch.nn import functional
 import primitive_cache as pc
 from primitive_cache.bench.speed.models import ResNet
 from primitive_cache.caching.context import current
-from primitive_cache.graph import patches
+from primitive_cache.graph.planner import patches
 from primitive_cache.torch import optimize, stats, summary
-from support.torches import compare, poison, trained
+from support.graphs import part_kinds, plans, poison
+from support.torches import compare, trained
 
 
 def kinds():
-    return {type(key[1]).__name__ for key in current().parts.by_key}
+    return set(part_kinds())
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_every_size_is_as_close_as_documented(inputs, outputs, padding):
             for _ in range(2):
                 poison()
                 assert (fast(x) - expected).abs().max() < 1e-5 * expected.abs().max()
-        assert "PointProducts" in kinds() and "Convolution" not in kinds()
+        assert "PointProducts" in kinds() and "_described" not in kinds()
 
     check()
 
@@ -104,7 +105,7 @@ def test_a_buckets_border_stays_out_of_the_patches():
         poison()
         compare(fast, model, torch.randn(1, 64, draw(25, 48), draw(25, 48)), ours=3)
     assert "PointProducts" in kinds()
-    assert len({current().find(key).plan for key in list(current().slots)}) <= 5
+    assert len({plan.bound.schedule for plan in plans()}) <= 5
 
 
 def test_resnet_needs_only_a_few_primitives_for_its_transforms():
@@ -144,20 +145,20 @@ def test_an_outlier_does_not_reach_its_neighbours(outlier):
     compare(fast, model, x, ours=1)
     x[0, 0, 6, 6] = outlier
     compare(fast, model, x, ours=1)
-    assert "PointProducts" in kinds() and ("BlockedConvolution" in kinds()) == (outlier != 250)
+    assert "PointProducts" in kinds() and ("_described_in_blocks" in kinds()) == (outlier != 250)
 
 
 @pytest.mark.parametrize("shape", [(1, 64, 1, 2000), (1, 64, 4, 1000), (400, 64, 2, 2)])
 def test_thin_maps_do_without(shape):
     compare(optimize(model := wide()), model, torch.randn(shape), ours=1)
-    assert "BlockedConvolution" in kinds()
+    assert "_described" in kinds() and "PointProducts" not in kinds()
 
 
 def test_a_model_of_mostly_other_convolutions_keeps_its_blocked_maps():
     layers = nn.Conv2d(256, 64, 1), nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 256, 1)
     model = nn.Sequential(*layers).eval()
     compare(optimize(model), model, torch.randn(1, 256, 20, 20), ours=3)
-    assert kinds() == {"BlockedConvolution", "Copy"}
+    assert "_described_in_blocks" in kinds() and not {"_described", "PointProducts"} & kinds()
 
 
 def with_a_hole():
@@ -218,10 +219,10 @@ def test_ties_in_a_flat_region_stay_ties(decide):
 def test_the_method_follows_the_bias_and_the_summary_says_so():
     fast, x = optimize(wide()), with_a_hole()
     with torch.no_grad():
-        for bias, plans in ((0.1, 1), (0, 1), (-0.2, 2)):
+        for bias, count in ((0.1, 1), (0, 1), (-0.2, 2)):
             fast[0].bias.data.fill_(bias)
             assert bool(fast(x)[..., 10:29, 12:32].any()) == bool(bias)
-            assert f"used Winograd's method in {plans} plans" in summary(fast)
+            assert f"used Winograd's method in {count} plans" in summary(fast)
 
 
 def test_an_update_reaches_the_transformed_weights():

@@ -152,8 +152,8 @@ class BlockedAttention(Allocating):
         """Return a plan from the query, key and value to the result, for one stack of blocks."""
         *stack, rows, seen = form
         lib, dtype = library.load(), self._tensors[0].dtype
-        width = round_up(seen + -seen % 16, 4)
-        shape, padded = (*stack, rows, width), round_up(stack[0] * stack[1] * rows, 3)
+        width = round_up(seen + -seen % 16, 3 + (seen > 2 * _ROWS))
+        shape, padded = (*stack, rows, width), round_up(stack[0] * stack[1] * rows, 2)
         is_masked = self._mask is not None
         first = supply.part(("scores", dtype, is_masked), partial(_product, dtype, True, is_masked))
         second = supply.part(("values", dtype), partial(_product, dtype, False))
@@ -204,12 +204,12 @@ class BlockedAttention(Allocating):
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
         if out is None:
             out = self._allocate()
-        self.run([0 if array is None else address(array) for array in (*arrays, out)])
+        self.run([0 if array is None else address(array) for array in arrays], address(out))
         return out
 
-    def run(self, addresses: Sequence[int]) -> bool:
-        """Run on those of the query, key, value, mask and result. See `clear_blind_rows`."""
-        bases = addresses[-1], *addresses[:3]
+    def run(self, given: Sequence[int], output: int) -> bool:
+        """Run on the addresses of the query, key, value and mask. See `clear_blind_rows`."""
+        addresses, bases = (*given, output), (output, *given[:3])
         mask = self._mask and array_at(addresses, self._mask)
         for block, places, index, diagonal in self._runs:
             result, *inputs = map(operator.add, bases, places)

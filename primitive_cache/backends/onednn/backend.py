@@ -18,11 +18,12 @@ from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import PrimitiveDesc
 from primitive_cache.backends.onednn.plan import OneDnnPlan
 from primitive_cache.backends.onednn.program import Program
+from primitive_cache.backends.onednn.recurrence import ChainedRecurrence
 from primitive_cache.backends.onednn.tiled import Tiling
 from primitive_cache.backends.protocol import Plan, Supply
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import tiles
-from primitive_cache.ir.descriptors import Attention, Descriptor
+from primitive_cache.ir.descriptors import Attention, Descriptor, Recurrence
 from primitive_cache.ir.key import CPU
 from primitive_cache.ir.tensors import Tensor
 
@@ -53,6 +54,8 @@ class OneDnn:
     def create(self, descriptor: Descriptor, result: Tensor, supply: Supply) -> Plan:
         if isinstance(descriptor, Attention):
             return BlockedAttention(descriptor, result, supply)
+        if isinstance(descriptor, Recurrence):
+            return ChainedRecurrence(descriptor, result, compile_exact, supply)
         if family := tiles.family_of(descriptor):
             sizes, cut = family.cut(given := family.sizes(descriptor))
             if cut and supply.varies(family.name, prod(given)):

@@ -168,7 +168,7 @@ class Program(Assembly):
         return Buffer(layout, given.slot, given.offset * given.itemsize)
 
 
-class _Packed:
+class Packed:
     __slots__ = ("_charge", "array")
 
     def __init__(self, nbytes: int) -> None:
@@ -198,10 +198,10 @@ class WeightLayout:
         """Return what lies side by side once packed, each in the layout."""
         return [weight]
 
-    def pack(self, weight: NDArray[Any]) -> _Packed:
+    def pack(self, weight: NDArray[Any]) -> Packed:
         """The reorder runs once, so it is not kept."""
         if not weight.flags.aligned:  # As those mapped from a file may be.
             weight = weight.copy(order="K")
-        packed = _Packed(self.nbytes)
+        packed = Packed(self.nbytes)
         self.reorder().run([address(weight)], address(packed.array))
         return packed

@@ -39,14 +39,34 @@ _FEW_ROWS = 400  # Up to here, a loop is faster than NumPy, whose code a product
 _UNREAD = np.empty(0)  # Stands in for a result that no check reads.
 FLAT = "a normalized row is nearly constant, NaN or huge"
 
-#: A slot of the schedule, and an offset in bytes.
+#: The position of an operand among its step's slots, and an offset in bytes.
 Place = tuple[int, int]
 
 
 class Run(NamedTuple):
     plan: OneDnnPlan
     #: Those of the plan's inputs, then that of its output.
-    places: Sequence[Place | None]
+    places: Sequence[Place]
+
+
+#: Python code between two runs. It gets the addresses of its step's slots, and the call's context.
+#: It may return new addresses for the first of those slots.
+Action = Callable[[Sequence[int], Any], Sequence[int] | None]
+Piece = Run | Action
+#: The pieces of each step, and its slots.
+Steps = Sequence[tuple[Sequence[Piece], Sequence[int]]]
+
+
+class Slots(NamedTuple):
+    """A slot is `given` at each call, or holds `weights`, or lies in the request's arena.
+
+    Any other gets its address from an action.
+    """
+
+    total: int
+    given: Sequence[int]
+    weights: Sequence[int]
+    in_arena: Sequence[int]
 
 
 class Frame:
@@ -54,9 +74,9 @@ class Frame:
 
     def __init__(self, schedule: Schedule) -> None:
         #: By slot. After the schedule's own come its scratch memory, and the address 0.
-        self.addresses = [0] * (schedule.slots + 2)
+        self.addresses = [0] * (schedule.slots.total + 2)
         #: What the caller passes to the actions.
-        self.sizes: Any = None
+        self.context: Any = None
         self.weights: Sequence[int] | None = None
         self.arena: int | None = None
 
@@ -64,20 +84,23 @@ class Frame:
         for slot, at in zip(slots, addresses, strict=True):
             self.addresses[slot] = at
 
-    def run(self, steps: Sequence[Run | Action]) -> None:
+    def run(self, steps: Steps) -> None:
         """Let each plan bind its own pointers."""
-        addresses = self.addresses
-        for step in steps:
-            if not isinstance(step, Run):
-                step(self)
-                continue
-            plan, places = step
-            *inputs, output = [addresses[at[0]] + at[1] if at else 0 for at in places]
-            out = _UNREAD
-            if plan.check and type(plan.check) is not FlatRows:
-                out = array_at([output], plan.dst._replace(slot=0))
-            if (doubts := plan.run(inputs, output, out)) is not None:
-                _mend(plan, out, doubts)
+        address_of = self.addresses.__getitem__
+        for pieces, slots in steps:
+            addresses = [*map(address_of, slots)]
+            for piece in pieces:
+                if type(piece) is not Run:
+                    if moved := piece(addresses, self.context):  # type: ignore[operator]
+                        self.point(slots[: len(moved)], moved)
+                    continue
+                plan, places = piece
+                *inputs, output = [addresses[at] + offset for at, offset in places]
+                out = _UNREAD
+                if plan.check and type(plan.check) is not FlatRows:
+                    out = array_at([output], plan.dst._replace(slot=0))
+                if (doubts := plan.run(inputs, output, out)) is not None:
+                    _mend(plan, out, doubts)
 
 
 class _BoundFrame(Frame):
@@ -92,11 +115,12 @@ class _BoundFrame(Frame):
         self.memories: dict[int, list[tuple[int, int]]] = defaultdict(list)
         weakref.finalize(self, _destroy, lib, self.memories).atexit = False
         self.calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
-        self._scratch = schedule.slots
+        self._scratch = schedule.slots.total
         known: dict[tuple[object, int, int], int] = {}
         self._stream = lib.new("stream", "stream_create", lib.engine, Setting.stream_default_flags)
         self._passed_stream = passed(self._stream)
-        checks = [s.plan.check for s in schedule.steps if isinstance(s, Run)]
+        pieces = [(piece, slots) for each, slots in schedule.steps for piece in each]
+        checks = [piece.plan.check for piece, _ in pieces if isinstance(piece, Run)]
         flat = [c for c in checks if isinstance(c, FlatRows)]
         counts = [c.rows for c in flat]
         self._statistics = np.zeros((2, sum(counts)), np.float32)
@@ -104,15 +128,16 @@ class _BoundFrame(Frame):
         self._limits = np.repeat(np.array(limits, np.float32), counts, axis=1)
         self._columns = [row.data for row in (*self._statistics, *self._limits)]
         self._rows = 0
-        for step in schedule.steps:
-            if isinstance(step, Run):
-                self._add(step, known)
+        for piece, slots in pieces:
+            if isinstance(piece, Run):
+                self._add(Run(piece.plan, [(slots[at], n) for at, n in piece.places]), known)
             else:
-                self.calls.append((step, ()))
+                self.calls.append((partial(_act, piece, slots), ()))
         if flat:
             self.calls.append((_BoundFrame._refuse_flat_rows, ()))
 
     def _add(self, run: Run, known: dict[tuple[object, int, int], int]) -> None:
+        """The places of `run` name the schedule's own slots."""
         plan, scratch, absolute = run.plan, self._scratch, self._scratch + 1
         diverted = {}
         if isinstance(flat := plan.check, FlatRows):  # One check at the end reads all of these.
@@ -130,7 +155,7 @@ class _BoundFrame(Frame):
                     if slot == CONSTANTS:
                         slot, offset = absolute, plan.constants_at + offset
                     elif slot != SCRATCH:
-                        slot, start = cast(Place, run.places[slot])
+                        slot, start = run.places[slot]
                         offset += start
                     elif offset in diverted:
                         slot, offset = absolute, diverted[offset]
@@ -164,7 +189,7 @@ class _BoundFrame(Frame):
                 for memory, offset in memories[slot]:
                     bind(memory, at + offset)
 
-    def run(self, steps: Sequence[Run | Action]) -> None:
+    def run(self, steps: Steps) -> None:
         for function, arguments in self.calls:
             if not arguments:
                 function(self)
@@ -186,8 +211,13 @@ def _destroy(lib: library.Library, memories: dict[int, list[tuple[int, int]]]) -
         lib.quick.dnnl_memory_destroy(c_void_p(memory))
 
 
+def _act(action: Action, slots: Sequence[int], frame: Frame) -> None:
+    if moved := action([*map(frame.addresses.__getitem__, slots)], frame.context):
+        frame.point(slots[: len(moved)], moved)
+
+
 def _check(run: Run, frame: Frame) -> None:
-    plan, (slot, offset) = run.plan, cast(Place, run.places[-1])
+    plan, (slot, offset) = run.plan, run.places[-1]
     out = array_at([frame.addresses[slot] + offset], plan.dst._replace(slot=0))
     scratch: Any = array_at(frame.addresses, Tensor((plan.scratch_bytes,), (1,), "bool", -2))
     if plan.check and (doubts := plan.check.doubts(out, scratch)) is not None:
@@ -201,52 +231,43 @@ def _mend(plan: OneDnnPlan, out: Any, doubts: Any) -> None:
     plan.check.mend(plan, (), out, doubts)
 
 
-#: Python code between two runs.
-Action = Callable[[Frame], None]
-
-
 class Schedule:
     """It holds no weights, and no memory for results. Any number of threads may run it at once."""
 
     def __init__(
         self,
-        steps: Sequence[Run | Action],
-        slots: int,
-        given: Sequence[int],
-        weights: Sequence[int],
-        offsets: dict[int, int],
+        steps: Steps,
+        kernels: Sequence[tuple[Sequence[Piece], int]],
+        slots: Slots,
+        offsets: Sequence[int],
         arena_bytes: int,
         work: float,
     ) -> None:
-        """A slot is `given` at each call, or holds `weights`, or lies in the request's arena.
+        """`kernels` has the distinct pieces of the steps, each with the number of its steps.
 
-        `work` is an estimate of a call's microseconds.
+        `offsets` are those of the slots in the arena. `work` estimates a call's microseconds.
         """
-        self.steps = steps
-        self.slots = slots
+        self.steps, self.slots = steps, slots
         self._pool = shared_pool()
-        self._given = given
-        self._weights = weights
-        self._offsets = offsets | {slots: arena_bytes}
-        plans = [step.plan for step in steps if isinstance(step, Run)]
-        self._arena_bytes = arena_bytes + max((plan.scratch_bytes for plan in plans), default=0)
+        self._offsets = *offsets, arena_bytes
+        scratch = count = primitives = 0
+        for pieces, uses in kernels:
+            count += uses * len(pieces)
+            for piece in pieces:
+                if type(piece) is Run:
+                    scratch = max(scratch, piece.plan.scratch_bytes)
+                    primitives += uses * len(piece.plan.steps)
+        self._arena_bytes = arena_bytes + scratch
         self._frames: deque[Frame] = deque(maxlen=FRAMES_KEPT)
-        self._unbound_calls = _UNBOUND_CALLS + min(
-            work / (_LONG_STEP * len(steps) + 1), _MOST_CALLS
-        )
-        primitives = sum(len(plan.steps) for plan in plans)
-        self.nbytes = _STEP_BYTES * len(steps) + _BOUND_STEP_BYTES * primitives
+        self._unbound_calls = _UNBOUND_CALLS + min(work / (_LONG_STEP * count + 1), _MOST_CALLS)
+        self.nbytes = _STEP_BYTES * count + _BOUND_STEP_BYTES * primitives
         self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
-
-    def bind_at_once(self) -> None:
-        """Bind a frame at the first call, since this schedule will run often."""
-        self._unbound_calls = 0
 
     def run(
         self,
         given: Sequence[int],
         weights: Sequence[int],
-        sizes: Any,
+        context: Any,
         lease: Lease,
         frame: Frame | None = None,
     ) -> None:
@@ -258,17 +279,18 @@ class Schedule:
         if frame is None:
             kind = _BoundFrame if self._unbound_calls < 0 else Frame
             with forking.native_code():  # A first run may set up oneDNN's statics.
-                return self.run(given, weights, sizes, lease, kind(self))
+                return self.run(given, weights, context, lease, kind(self))
         start = lease.reserve(self._pool, self._arena_bytes)
         if frame.arena != start:
-            frame.arena, offsets = start, self._offsets
-            frame.point([*offsets], [start + offset for offset in offsets.values()])
+            frame.arena, slots = start, [*self.slots.in_arena, self.slots.total]
+            frame.point(slots, [start + offset for offset in self._offsets])
         if frame.weights is not weights:
             frame.weights = weights
-            frame.point(self._weights, weights)
-        frame.point(self._given, given)
-        frame.sizes = sizes
+            frame.point(self.slots.weights, weights)
+        frame.point(self.slots.given, given)
+        frame.context = context
         frame.run(self.steps)
+        frame.context = None
         if type(frame) is _BoundFrame:
             self._frames.append(frame)  # An exception has dropped it.
         return None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
+from primitive_cache.backends.onednn import costs
 from primitive_cache.backends.onednn.plan import Allocating, OneDnnPlan, address, aligned_bytes
 from primitive_cache.backends.onednn.program import WeightLayout
 from primitive_cache.backends.protocol import Packings, Supply
@@ -15,10 +16,6 @@ from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Dims, Tensor
 from primitive_cache.ir.tiles import Family, Tile
 
 _PLAN_BYTES, _TILE_BYTES = 2048, 400
-# Estimates, in microseconds, which decide when a shape has lost what its own plan would cost.
-_CREATION, _CREATION_WITH_WEIGHTS, _RUN = 120, 500, 5
-_PRODUCTS_PER_MICROSECOND, _BYTES_PER_MICROSECOND = 50_000, 10_000
-_ROWS_PER_PASS = 8  # Reading the weights once more takes as long as this many rows.
 _FEWEST_CALLS, _MOST_CALLS = 8, 32
 
 Compile = Callable[[Descriptor, Tensor], OneDnnPlan]
@@ -104,11 +101,11 @@ class Tiled(Allocating):
         row = next(row for row in family.writes if row.slot == OUTPUT)
         extra = sum([part.dst.size for part, *_ in self._runs]) // row.size - self._size
         if family.products:
-            extra += _ROWS_PER_PASS * (count - 1)
-            creation, cost = _CREATION_WITH_WEIGHTS, family.products / _PRODUCTS_PER_MICROSECOND
+            extra += costs.ROWS_PER_PASS * (count - 1)
+            creation, cost = costs.CREATION, costs.of_products(family.products)
         else:
-            creation, cost = _CREATION, 2 * row.nbytes / _BYTES_PER_MICROSECOND
-        return self._calls >= min(creation / (_RUN * count + extra * cost), _MOST_CALLS)
+            creation, cost = costs.LIGHT_CREATION, costs.of_bytes(2 * row.nbytes)
+        return self._calls >= min(creation / (costs.STEP * count + extra * cost), _MOST_CALLS)
 
     def _run(self, arrays: list[Any]) -> None:
         tiling, packings, packed = self._tiling, self._packings, {}

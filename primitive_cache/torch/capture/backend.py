@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from primitive_cache.torch.capture import private_api, self_check, strides
 from primitive_cache.torch.lowering import nodes
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.weights import offload
+
+_ARITHMETIC = "add", "sub", "mul", "div", "full", "full_like", "where", "masked_fill"
 
 
 def compile_graph(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
@@ -28,11 +31,36 @@ def compile_graph(module: fx.GraphModule, examples: list[Any]) -> Callable[..., 
     return lowering.refused(module, report, reason, "PyTorch runs it as it is").function
 
 
+def _pin_floats(graph: fx.Graph) -> None:
+    """With `dynamic=True` each float is an input. Guard those that are options, such as an `eps`.
+
+    One that serves only in arithmetic stays an input, since it may change at each call.
+    """
+    for node in list(graph.nodes):
+        number = nodes.example(node)
+        if isinstance(number, torch.SymFloat) and nodes.hint_of(number) is not None:
+            is_input = nodes.name_of(node) == "item" and node.all_input_nodes[0].op == "placeholder"
+            options = [
+                n for n in node.users if nodes.dtype_of(n) and nodes.name_of(n) not in _ARITHMETIC
+            ]
+            if is_input and options:
+                value = float(number)
+                for user in list(node.users):
+                    given = user.args, user.kwargs
+                    user.args, user.kwargs = fx.map_arg(given, partial(_swapped, node, value))
+                graph.erase_node(node)
+
+
+def _swapped(old: fx.Node, new: float, node: fx.Node) -> Any:
+    return new if node is old else node
+
+
 def _lowered(module: fx.GraphModule, examples: list[Any], report: Report) -> Callable[..., Any]:
     probe = strides.Probe()
     if any(probe.misjudged(node, nodes.example(node)) for node in module.graph.nodes):
         reason, cure = "Dynamo misjudges a result's strides", "use optimize, which corrects them"
         return lowering.refused(module, report, reason, cure).function
+    _pin_floats(module.graph)
     inputs = [
         lowering.Input(value, None, private_api.is_marked_static(value)) for value in examples
     ]

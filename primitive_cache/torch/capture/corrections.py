@@ -76,6 +76,8 @@ class Examples:
         target = node.target
         if nodes.spelling(node) == "max_pool1d":
             node.target = _pooled
+        elif nodes.spelling(node) in nodes.RECURRENCES:
+            node.target = _recurred
         elif nodes.spelling(node) == "scaled_dot_product_attention":
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _decided)
         try:
@@ -138,3 +140,16 @@ def _pooled(*args: Any, **kwargs: Any) -> Any:
     *given, has_indices = args if len(args) > 6 else (*args, kwargs.pop("return_indices", False))
     both = torch.nn.functional.max_pool1d_with_indices(*given, **kwargs)
     return both if has_indices else both[0]
+
+
+def _recurred(x: Any, hx: Any, weights: Any, *options: Any) -> Any:
+    """Dynamo would unroll a recurrent layer, and so cost a capture for each length."""
+    if isinstance(options[0], tuple | list):
+        raise RefusalError("a recurrent layer gets packed sequences")
+    states, (*_, is_bidirectional, is_batch_first) = (
+        hx if type(hx) in (tuple, list) else [hx],
+        options,
+    )
+    length, batch = x.shape[1::-1] if is_batch_first else x.shape[:2]
+    output = x.new_empty(length, batch, (1 + is_bidirectional) * states[0].shape[-1])
+    return output.transpose(0, int(is_batch_first)), *(x.new_empty(state.shape) for state in states)

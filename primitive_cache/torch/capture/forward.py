@@ -96,7 +96,8 @@ class CapturedForward(StandIn):
         self._failure = reason
         if not self._captures:
             for name, child in _named_children(module, self.name):
-                if sum(map(bool, map(eligibility.base_class, child.modules()))) > 1:
+                count = sum(map(eligibility.has_products, child.modules()))
+                if count > 1 or eligibility.is_only_planned(child):
                     install(child, self.report, name)
 
     def _obstacle(self, module: nn.Module) -> str:
@@ -196,7 +197,7 @@ def _named_children(module: nn.Module, prefix: str) -> list[tuple[str, nn.Module
 def install(module: nn.Module, report: Report, name: str) -> None:
     """Capture `module` when it is called. If it is only a container, capture its children."""
     is_layer = eligibility.base_class(module) or isinstance(module, nn.MultiheadAttention)
-    if is_layer or not any(map(eligibility.base_class, module.modules())):
+    if is_layer or not any(map(eligibility.has_products, module.modules())):
         return
     if _drops_padding(module) and type(module).forward is not nn.TransformerEncoder.forward:
         return

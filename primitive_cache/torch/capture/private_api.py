@@ -26,6 +26,8 @@ _DYNAMOS_SETTINGS = {
     "invalidate_compile_context_weakrefs": True,
     # Plans take a float, such as a norm's eps, as a constant.
     "specialize_float": True,
+    # Otherwise a `forward` that calls an LSTM or a GRU would not be captured.
+    "allow_rnn": True,
     # Dynamo would run NumPy's functions as PyTorch's, which have other dtypes and ties.
     "trace_numpy": False,
     # Dynamo would run the model in the middle of a failed capture.

@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from primitive_cache.torch.capture import signals, strides
 from primitive_cache.torch.lowering import effects
 from primitive_cache.torch.lowering.nodes import called, dtype_of, example, storage
+from primitive_cache.torch.lowering.passes import writes
 from primitive_cache.torch.lowering.passes.attention_layers import arguments_of
 
 _CHEAP_TO_COPY = 1 << 20  # Bytes.
@@ -36,7 +37,8 @@ def _add_checks(graph: fx.Graph) -> bool:
         elif called(node) == "multi_head_attention_forward":
             a = arguments_of(node.args, node.kwargs)
             masks = a["attn_mask"], a["key_padding_mask"]
-            if a["query"] is a["key"] is a["value"] and any(map(dtype_of, masks)):
+            may_fuse = a["query"] is a["key"] is a["value"] and not a["use_separate_proj_weight"]
+            if may_fuse and any(map(dtype_of, masks)):
                 with graph.inserting_before(node):
                     _add(graph, _check_masks, *masks, a["is_causal"])
     return len(graph.nodes) > count
@@ -78,7 +80,8 @@ def _is_pytorchs(error: Exception) -> bool:
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_code.co_filename.startswith("<eval_with_key>"):
             return True
-        if frame.f_globals.get("__name__", "").startswith("primitive_cache."):
+        is_ours = frame.f_globals.get("__name__", "").startswith("primitive_cache.")
+        if is_ours and frame.f_code is not writes.assigned.__code__:
             return False
     return False
 

@@ -8,7 +8,15 @@ from collections.abc import Iterable
 
 from torch import Tensor, fx
 
-from primitive_cache.torch.lowering.nodes import called, dtype_of, example, is_built_in, shape_of
+from primitive_cache.torch.lowering.nodes import (
+    called,
+    dtype_of,
+    example,
+    is_built_in,
+    is_view,
+    shape_of,
+    storages,
+)
 from primitive_cache.torch.report import Report
 
 _PRODUCT = re.compile("linear|^conv|attention|layer_fwd|mm$|mv$|dot$|lstm|gru|rnn|matmul|einsum")
@@ -21,6 +29,7 @@ class Coverage:
         self._weights = weights
         self._keepers: dict[fx.Node, str | None] = dict.fromkeys(weights)
         self._cuts, self._since_plan = Counter[str](), Counter[str]()
+        self._within_plans = Counter[str]()
         self._has_plan = False
         #: For each node that is made of weights alone, those weights.
         self._roots = {weight: {weight} for weight in weights}
@@ -43,24 +52,32 @@ class Coverage:
         self._cuts += self._since_plan
         self._since_plan, self._has_plan = Counter(), True
 
-    def kept(self, node: fx.Node, reason: str | None) -> None:
+    def kept(self, node: fx.Node) -> None:
         """Note a node that PyTorch runs. One on an empty batch says nothing about its weights."""
         operands = node.all_input_nodes
         may_multiply = _PRODUCT.search(called(node)) or not is_built_in(node)
         if may_multiply and not any(dtype_of(n) and 0 in shape_of(n) for n in operands):
             self._see(operands, called(node))
-        if reason:
-            self.cut(node, reason)
+
+    def hosted(self, node: fx.Node, reason: str) -> None:
+        """Note a node that PyTorch runs within a plan."""
+        self.kept(node)
+        if storages(node) and not is_view(node) and called(node) != "getitem":
+            self._within_plans[_described(node, reason)] += 1
 
     def cut(self, node: fx.Node, reason: str) -> None:
-        """Note a cut at a node. It is reported only if a plan comes before it and one after."""
-        if self._has_plan:
-            self._since_plan[f"{called(node).lstrip('.')}, because {reason}"] += 1
+        """Note a cut at a node. The first between two plans is reported."""
+        if self._has_plan and not self._since_plan:
+            self._since_plan[_described(node, reason)] += 1
 
     def tell(self, report: Report, name: str) -> None:
         for weight, keeper in self._keepers.items():
             report.saw(self._weights[weight], example(weight).numel(), keeper)
-        report.lowered(name, self.fusions, self._cuts)
+        report.lowered(name, self.fusions, self._cuts, self._within_plans)
+
+
+def _described(node: fx.Node, reason: str) -> str:
+    return f"{called(node).lstrip('.')}, because {reason}"
 
 
 def _is_data(node: fx.Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -34,6 +34,19 @@ _RANDOM = re.compile(
 )
 
 
+#: Whether each of these uses its dropout.
+_DROPPING: dict[str, Callable[[fx.Node], bool]] = {
+    "scaled_dot_product_attention": lambda node: _argument(node, 4, "dropout_p") not in (None, 0),
+    "multi_head_attention_forward": lambda node: _argument(node, 13, "training") is not False,
+    **dict.fromkeys(
+        ("lstm", "gru", "rnn_tanh", "rnn_relu"),
+        lambda node: (
+            _argument(node, 5, "dropout") != 0 and _argument(node, 6, "train") is not False
+        ),
+    ),
+}
+
+
 def is_in_place(node: fx.Node) -> bool:
     """Whether a node overwrites its first argument, and returns it."""
     name = spelling(node)
@@ -57,6 +70,10 @@ def is_pure(node: fx.Node) -> bool:
     if node.meta.get("is_pure"):
         return True
     name, value = spelling(node), example(node)
+    if called(node) == "_log_api_usage_once" or name == "not_":
+        return True
+    if name == "instance_norm" and node.target is functional.instance_norm:
+        return not (_argument(node, 1, "running_mean") or _argument(node, 2, "running_var"))
     if not name or name in _WRITERS or "out" in node.kwargs or is_in_place(node):
         return False
     if _PRIVATE_WRITER.fullmatch(name) or (node.kwargs.get("inplace") and not is_idle(node)):
@@ -75,13 +92,23 @@ def is_pure(node: fx.Node) -> bool:
 @functools.cache
 def _is_declared_to_write(name: str) -> bool:
     """Whether the schema of an operator by this name marks a tensor, other than `out`."""
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     return any(
         argument.is_write and not argument.is_out and str(argument.type).startswith(_TENSORS)
-        for overload in overloads
-        for argument in getattr(packet, overload)._schema.arguments
+        for argument in _declared_arguments(getattr(torch.ops.aten, name, None))
     )
+
+
+def _declared_arguments(packet: Any) -> list[Any]:
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
+    return [a for name in overloads for a in getattr(packet, name)._schema.arguments]
+
+
+def _only_reads(target: Any) -> bool:
+    """Whether this is a library's own operator, and its schema marks no argument as written."""
+    packet = getattr(target, "overloadpacket", target)
+    is_custom = not str(getattr(packet, "__module__", "")).endswith("ops.aten")
+    arguments = _declared_arguments(packet) if is_custom else []
+    return bool(arguments) and not any(argument.is_write for argument in arguments)
 
 
 def _argument(node: fx.Node, position: int, name: str) -> Any:
@@ -104,6 +131,8 @@ def changes_shapes(node: fx.Node) -> bool:
 
 def may_draw(node: fx.Node) -> bool:
     """Whether a node may draw random numbers."""
+    if (name := spelling(node)) in _DROPPING:
+        return _DROPPING[name](node)
     return bool(_RANDOM.search(called(node))) and not is_idle(node)
 
 
@@ -112,6 +141,8 @@ def written_storages(nodes: Iterable[fx.Node]) -> set[int | None]:
     written: set[int | None] = set()
     for node in nodes:
         if node.op.startswith("call") and not is_pure(node) and not is_idle(node):
+            if _only_reads(node.target):
+                continue
             is_known = node.args and is_in_place(node)
             written.update(map(storage, node.args[:1] if is_known else node.all_input_nodes))
     return written - {None}

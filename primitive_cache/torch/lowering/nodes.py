@@ -11,13 +11,14 @@ from torch import SymInt, Tensor, fx
 from torch.nn import functional
 
 _HOMES = functional, torch, operator, torch.special
-_KERNELS = functional.linear.__module__
+_KERNELS = functional.linear.__module__, torch.linalg.norm.__module__
 Symbolic = SymInt | torch.SymBool | torch.SymFloat
 _ATEN = torch.ops.aten
 # PyTorch 2.14 records these properties as operators.
 _PROPERTIES = {_ATEN.numpy_T: ".T", _ATEN.mT: ".mT", _ATEN.matrix_H: ".H", _ATEN.mH: ".mH"}
 _ALIASES = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat"}
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
+RECURRENCES = "lstm", "gru", "rnn_tanh", "rnn_relu"
 AUGMENTED = {f"i{name}" for name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift")}
 
 
@@ -36,7 +37,7 @@ def spelling(node: fx.Node) -> str:
         return _PROPERTIES[node.target]
     is_known = any(getattr(home, name, None) is node.target for home in _HOMES)
     # The functions of `functional` call kernels such as `pad` by their inner names.
-    is_known |= inspect.isbuiltin(node.target) and node.target.__module__ == _KERNELS
+    is_known |= inspect.isbuiltin(node.target) and node.target.__module__ in _KERNELS
     return name if node.op == "call_function" and is_known else ""
 
 
@@ -82,6 +83,19 @@ def storage(node: Any) -> int | None:
     return id(value.untyped_storage()) if is_strided and not is_transformed(value) else None
 
 
+def storages(node: fx.Node) -> set[int]:
+    """Return those of all its results."""
+    value = example(node)
+    found = map(storage, value) if isinstance(value, tuple | list) else ()
+    return {own for own in (storage(node), *found) if own is not None}
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether a result shares the memory of a tensor that the node reads, and does not write."""
+    given = {storage(n) for n in node.all_input_nodes if isinstance(example(n), Tensor)}
+    return not node.meta.get("is_private_write") and not storages(node).isdisjoint(given)
+
+
 def size_of(size: Any) -> Any:
     """Return a number, or a SymPy expression. Comparing those adds no guard."""
     size = example(size)
@@ -109,12 +123,6 @@ def is_exact(size: Any) -> bool:
     if isinstance(size, tuple):
         return all(map(is_exact, size))
     return not (hasattr(size, "atoms") and any(atom.is_Float for atom in size.atoms()))
-
-
-def is_map(node: fx.Node) -> bool:
-    """Whether a result has channels, and a height and width that vary."""
-    shape = shape_of(node)
-    return len(shape) == 4 and bool(symbols_of(*shape[2:])) and not symbols_of(shape[1])
 
 
 def dtype_of(node: Any) -> str | None:

@@ -1,9 +1,9 @@
-"""Cut a graph from Dynamo into subgraphs that run as plans, and PyTorch's nodes between them."""
+"""Cut a graph from Dynamo into subgraphs that run as plans, wherever a node has an effect."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,19 +12,23 @@ from torch import Tensor, fx, nn
 
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.errors import RefusalError
-from primitive_cache.graph import fusion
-from primitive_cache.graph.nodes import PRODUCTS, VIEWS, Node, as_text
+from primitive_cache.graph import passes
+from primitive_cache.graph.ir import Node
+from primitive_cache.graph.ops import INTEGERS, VIEWS
+from primitive_cache.graph.serialize import text_of
 from primitive_cache.torch.lowering import effects, exposure, nodes
 from primitive_cache.torch.lowering.converters import (
     RESHAPES,
     SPLITS,
     Fixed,
+    Made,
     convert,
     is_converted,
     require,
 )
 from primitive_cache.torch.lowering.coverage import Coverage
 from primitive_cache.torch.lowering.emitter import Emitter
+from primitive_cache.torch.lowering.members import LEADING, Members, Views, leaves
 from primitive_cache.torch.lowering.nodes import (
     dtype_of,
     example,
@@ -33,15 +37,17 @@ from primitive_cache.torch.lowering.nodes import (
     storage,
     symbols_of,
 )
-from primitive_cache.torch.lowering.subgraphs import Builder, Members, Views
+from primitive_cache.torch.lowering.subgraphs import Builder
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime import loader
 from primitive_cache.torch.runtime.subgraph import Subgraph
 from primitive_cache.torch.weights import offload
 
+_EFFECT = "it may write to a tensor or have another effect"
+_APART = "it has a size that no product has, or follows PyTorch's nodes"
 # These operations are computed once and stored, if all their operands are weights.
 _FOLDED = {*RESHAPES, *SPLITS, "_weight_norm", "norm", "cat", "stack", "getitem", ".T"}
-_FOLDED |= {"t", "transpose", "permute", "to", "float", "expand", "repeat"}
+_FOLDED |= {"t", "transpose", "permute", "to", "float", "expand", "repeat", "layer_norm", "linear"}
 _FOLDED |= {"add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "exp", "mean", "var", "sum"}
 
 
@@ -57,14 +63,6 @@ class Input(NamedTuple):
     def is_held(self) -> bool:
         """Whether the same tensor is likely to come at each call."""
         return self.is_static or self.name is not None or isinstance(self.value, nn.Parameter)
-
-
-def _leaves(node: Any) -> Iterator[fx.Node | Fixed]:
-    for source in node.inputs:
-        if isinstance(source, Node):
-            yield from _leaves(source)
-        elif source is not None:
-            yield source
 
 
 def _has_exact_sizes(node: Any) -> bool:
@@ -87,7 +85,9 @@ class Partition:
         self._symbols: dict[Any, Any] = {}
         self._exposed = exposure.exposed_convolutions(graph)
         self._views = Views()
-        self._open = Members()
+        #: The nodes since the last cut that lead a plan or follow one that does, if converted.
+        self._run: dict[fx.Node, Node | None] = {}
+        self._read: set[int | None] = set()
         self._is_frozen = self._has_plan = False
         matrices = {}
         for node, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
@@ -134,12 +134,7 @@ class Partition:
                 self._out.graph.call_function(loader.end, (self._context,))
                 self._out.copy(node)
             elif node.op != "placeholder" and not self._is_deferred(node):
-                try:
-                    tree = self._joinable(node)
-                except RefusalError as refusal:
-                    self._keep(node, str(refusal))
-                else:
-                    self._join(node, tree)
+                self._place(node)
         if not self._has_plan:
             return None
         self.loader.forms = [(torch.Size(shape_of(n)), example(n).dtype) for n in self._given]
@@ -148,16 +143,59 @@ class Partition:
         self._context.args = symbols, *(self._out.known[node] for node in self._given)
         return self._out.graph
 
-    def _keep(self, node: fx.Node, reason: str) -> None:
-        """Leave a node to PyTorch. If it is pure and independent, the subgraph stays open."""
-        is_pure = node.op == "get_attr" or effects.is_pure(node)
-        is_between = not is_pure or self._reads_open(node)
-        if is_between:
+    def _place(self, node: fx.Node) -> None:
+        """Add a node to the run, or leave it to PyTorch before the run, or end the run."""
+        try:
+            tree = self._joinable(node)
+        except RefusalError as refusal:
+            tree, node.meta["refusal"] = None, str(refusal)
+        follows = any(source in self._run for source in self._views.sources(node))
+        if not follows and not (tree and tree.op in LEADING):
+            reason = "" if self._may_come_first(node) else _EFFECT
+        elif not (reason := self._obstacle(node)):
+            self._run[node] = tree
+            self._read.update(map(storage, node.all_input_nodes))
+            return
+        if reason:
             self._close()
+            self.coverage.cut(node, reason)
+        self._keep(node)
+
+    def _keep(self, node: fx.Node) -> None:
         self._out.copy(node)
-        is_own = storage(node) is not None and name_of(node) != "getitem"
-        is_named = is_between or (is_own and not self._open.nodes)
-        self.coverage.kept(node, reason if is_named and not node.meta.get("is_check") else None)
+        self.coverage.kept(node)
+
+    def _may_come_first(self, node: fx.Node) -> bool:
+        """Whether a node that reads nothing of the run leaves the run's operands as they are."""
+        if node.op == "get_attr" or effects.is_pure(node) or "assert" in nodes.called(node):
+            return True
+        is_write = (
+            _is_private_write(node) or effects.is_in_place(node) or name_of(node) == "setitem"
+        )
+        return is_write and storage(node.args[0]) not in self._read | {None}
+
+    def _obstacle(self, node: fx.Node) -> str:
+        """Return why a node cannot run within a plan, be it as ours or as PyTorch's."""
+        if _is_private_write(node):
+            if node.args[0] in self._views or nodes.is_view(node.all_input_nodes[0]):
+                return "it writes to a view"
+        elif not effects.is_pure(node):
+            return _EFFECT
+        if effects.may_draw(node):
+            return "it draws random numbers"
+        if node.meta.get("is_mask"):
+            return "it makes a mask of a plan's result"
+        if any(self._views.get(n, True) is None for n in node.all_input_nodes):
+            return "it takes all pieces of a split"
+        if nodes.is_view(node) and any(map(self._run.get, self._views.sources(node))):
+            return "plans lack this view"
+        if isinstance(value := example(node), tuple | list):
+            is_picked = all(name_of(user) == "getitem" for user in node.users)
+            return "" if is_picked else "its results are used as one"
+        if isinstance(value, Tensor) and not nodes.is_view(node):
+            is_known = dtype_of(node) and self._is_known(*shape_of(node))
+            return "" if is_known and nodes.dense_order(node) is not None else "its result has gaps"
+        return "" if value is None or dtype_of(node) else "its result is a number"
 
     def _position(self, weight: fx.Node) -> int:
         return self._given.setdefault(weight, len(self._given))
@@ -194,6 +232,8 @@ class Partition:
             return True
         if storage(node) is None or storage(node) != storage(inputs[0]):
             return False
+        if not (dtype_of(inputs[0]) or inputs[0] in self._views):
+            return False
         if name in SPLITS and all(
             n.meta.get("is_size") or n.op == "placeholder" for n in inputs[1:]
         ):
@@ -205,63 +245,34 @@ class Partition:
         return node in self._views
 
     def _converted(self, node: fx.Node) -> Node:
-        dtype, dtypes = dtype_of(node), OneDnn().dtypes()
+        value, dtypes = example(node), OneDnn().dtypes()
+        is_recurrent = name_of(node) in nodes.RECURRENCES
+        dtype = dtype_of(result := value[0] if is_recurrent else value)
         require(dtype in dtypes, f"its result is no {dtypes[0]} tensor")
         tree = convert(node)
         require(_has_exact_sizes(tree), "one of its sizes is rounded")
-        tensors = [node]
-        for leaf in _leaves(tree):
-            if isinstance(leaf, Fixed):
-                require((leaf := leaf.node).meta.get("is_fixed"), "its weights may vary")
-            allowed = dtypes if tree.op == "cast" else (dtype,)
-            require(dtype_of(leaf) in allowed, "its operands differ in their dtypes")
-            tensors.append(leaf)
-        for shape in map(shape_of, tensors):
-            require(self._is_known(*shape), "its sizes depend on the data")
-            require(0 not in shape, "one of its tensors is empty")
+        tensors = [result]
+        for leaf in leaves(tree):
+            given: Any = leaf.nodes if isinstance(leaf, Made) else [getattr(leaf, "node", leaf)]
+            if isinstance(leaf, Fixed | Made):
+                require(all(n.meta.get("is_fixed") for n in given), "its weights may vary")
+            tensors += [n for n in given if name_of(n) not in nodes.RECURRENCES]
+        others = [n for n in node.all_input_nodes if not (n.meta.get("is_size") or dtype_of(n))]
+        is_plain = all(isinstance(example(n), torch.SymInt | tuple | list) for n in others)
+        require(is_plain, "one of its options is computed")
+        allowed = {"cast": dtypes, "embedding": (dtype, *INTEGERS)}.get(tree.op, (dtype,))
+        for tensor in tensors:
+            require(dtype_of(tensor) in allowed, "its operands differ in their dtypes")
+            require(self._is_known(*shape_of(tensor)), "its sizes depend on the data")
+            require(0 not in shape_of(tensor), "one of its tensors is empty")
         return tree
-
-    def _reads_open(self, node: fx.Node) -> bool:
-        return any(self._views.base(source) in self._open.nodes for source in node.all_input_nodes)
 
     def _joinable(self, node: fx.Node) -> Node:
         require(is_converted(node), "plans lack it")
-        if _is_private_write(node):
-            is_whole = self._views.base(node.all_input_nodes[0]) is node.args[0]
-            require(is_whole, "it writes to a view")
-        else:
-            require(effects.is_pure(node), "it may write to a tensor or have another effect")
-        tree = self._converted(node)
-        require(nodes.dense_order(node) is not None, "its result has gaps")
-        return tree
+        require(_is_private_write(node) or effects.is_pure(node), _EFFECT)
+        return self._converted(node)
 
-    def _join(self, node: fx.Node, tree: Node) -> None:
-        operands = [
-            n for n in _leaves(tree) if isinstance(n, fx.Node) and not n.meta.get("is_mask")
-        ]
-        symbols = symbols_of(*(size for n in (node, *operands) for size in shape_of(n)))
-        members, is_product = self._open, tree.op in PRODUCTS
-        # A plan is made for each value of its sizes, so a node with a further one starts another.
-        # That keeps a decoder's growing length out of the plans for its linear layers.
-        fits = symbols <= members.symbols and (
-            members.products or not is_product or symbols == members.symbols
-        )
-        # Only a plan whose feature maps are never reshaped can serve a bucket of sizes.
-        unfolds = members.convolutions > 1 and any(
-            n in self._views and nodes.is_map(base := self._views.base(n)) and base in members.nodes
-            for n in operands
-        )
-        if not fits or unfolds or not members.nodes:
-            is_cut = bool(members.products)
-            self._close()
-            if is_cut:
-                self.coverage.cut(node, "it reshapes feature maps" if fits else "its sizes differ")
-            members = self._open = Members(symbols)
-        members.nodes[node] = tree
-        members.products += is_product
-        members.convolutions += tree.op == "convolution"
-
-    def _is_needed(self, node: fx.Node, members: dict[fx.Node, Node]) -> bool:
+    def _is_needed(self, node: fx.Node, members: dict[fx.Node, None]) -> bool:
         """Whether a node outside the subgraph reads this one, or a view of it."""
         return any(
             self._is_needed(user, members) if user in self._views else not self._is_size(user)
@@ -270,33 +281,47 @@ class Partition:
         )
 
     def _close(self) -> None:
-        members, self._open = self._open, Members()
-        outputs = [node for node in members.nodes if self._is_needed(node, members.nodes)]
-        if not members.products or not outputs:  # PyTorch is as fast at the rest.
-            for node in members.nodes:
-                self._out.copy(node)
-                self.coverage.kept(node, None)
-            return
+        members, self._run, self._read = Members(self._run, self._views), {}, set()
+        needed = [node for node in members.within if self._is_needed(node, members.within)]
+        for node in members.before:
+            self._keep(node)
+        if needed:
+            self._plan(members, needed)
+        else:
+            members.after[:0] = members.within
+        for node in members.after:
+            self._keep(node)
+
+    def _plan(self, members: Members, needed: list[fx.Node]) -> None:
+        outputs = [node for node in needed if node in members.ours]
+        leaving = [node for node in needed if node not in members.ours]
         builder = Builder(members, self._views, self._position)
         results = [Node("output", [builder.value(n)], (nodes.dense_order(n),)) for n in outputs]
-        inputs = [builder.nodes[node] for node in builder.inputs]
-        fused, notes = fusion.fuse([*inputs, *builder.nodes.values(), *results])
+        builder.state_results(leaving)
+        calls, extras = builder.stretches.compiled(leaving)
+        inputs = list({node: None for node in builder.nodes.values() if node.op == "input"})
+        fused, notes = passes.fuse([*inputs, *builder.nodes.values(), *results])
         self.coverage.fusions += notes
-        self.coverage.planned(members.nodes)
-        is_exposed = any(node in self._exposed for node in members.nodes)
+        self.coverage.planned(members.ours)
+        for node in builder.stretches.of:
+            self.coverage.hosted(node, node.meta.get("refusal", _APART))
+        is_exposed = any(node in self._exposed for node in members.ours)
         subgraph = Subgraph(
-            as_text(fused),
-            [node.recipe for node in fused if node.op == "weight"],
+            text_of(fused.nodes),
+            [node.recipe for node in fused.with_op("weight")],
             [node.dtype for node in inputs],
-            self._original(members, builder.inputs, outputs),
+            builder.other_request(),
+            calls,
+            self._original(members, [*extras, *builder.inputs], [*outputs, *leaving]),
             self._report,
             may_use_winograd=not (is_exposed or self._is_frozen),  # Frozen weights must not grow.
         )
         self._has_plan = True
         sizes = tuple(map(self._out.size, builder.sizes))
-        arguments: Any = self._context, sizes, *map(self._out.need, builder.inputs)
+        arguments: Any = self._context, sizes, tuple(map(self._out.need, extras))
+        arguments += tuple(map(self._out.need, builder.inputs))
         call = self._out.graph.call_function(subgraph, arguments)
-        for at, node in enumerate(outputs):
+        for at, node in enumerate([*outputs, *leaving]):
             self._out.known[node] = self._out.graph.call_function(operator.getitem, (call, at))
 
     def _original(
@@ -313,7 +338,7 @@ class Partition:
         symbols, tensors = map(emitter.graph.placeholder, ("symbols", "tensors"))
         for at, node in enumerate(inputs):
             emitter.known[node] = emitter.graph.placeholder(f"given_{at}")
-        for node in members.nodes:
+        for node in members.within:
             emitter.copy(node)
         emitter.graph.output([emitter.known[node] for node in outputs])
         return emitter.graph

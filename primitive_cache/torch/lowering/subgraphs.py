@@ -8,30 +8,27 @@ from typing import Any
 import numpy as np
 from torch import fx
 
-from primitive_cache.graph.nodes import VIEWS, Node
+from primitive_cache.graph import ops
+from primitive_cache.graph.ir import Node
+from primitive_cache.graph.ops import OPERATIONS
+from primitive_cache.graph.planner import Request
 from primitive_cache.graph.weights import Recipe
-from primitive_cache.torch.lowering.converters import Fixed
-from primitive_cache.torch.lowering.nodes import dtype_of, is_map, shape_of, symbols_of
+from primitive_cache.ir.tensors import Tensor
+from primitive_cache.torch.lowering.calls import Stretches
+from primitive_cache.torch.lowering.converters import Fixed, Made, Table
+from primitive_cache.torch.lowering.members import Members, Views
+from primitive_cache.torch.lowering.nodes import (
+    dense_order,
+    dtype_of,
+    example,
+    shape_of,
+    size_of,
+    symbols_of,
+)
 from primitive_cache.torch.runtime.loader import Call, Given
 from primitive_cache.torch.weights.arrays import as_array
 
-
-class Views(dict[fx.Node, Node | None]):
-    """The conversion of each view. That is None for a split, whose pieces are views."""
-
-    def base(self, node: fx.Node) -> fx.Node:
-        while node in self:
-            node = node.all_input_nodes[0]
-        return node
-
-
-class Members:
-    """The nodes of one subgraph. They follow each other, and depend on the same sizes."""
-
-    def __init__(self, symbols: frozenset[Any] = frozenset()) -> None:
-        self.symbols = symbols
-        self.nodes: dict[fx.Node, Node] = {}
-        self.products = self.convolutions = 0
+_UNLIKELY = 100_003
 
 
 class Builder:
@@ -39,13 +36,36 @@ class Builder:
 
     def __init__(self, members: Members, views: Views, position: Callable[[fx.Node], int]) -> None:
         """`position` says where a placeholder comes among the graph's weights."""
-        self.nodes: dict[fx.Node | Fixed, Node] = {}
+        self.nodes: dict[Any, Node] = {}
         self.inputs: list[fx.Node] = []
-        #: The expressions that the views' options name.
+        #: The expressions that the options name.
         self.sizes: list[Any] = []
+        self.stretches = Stretches(members, views)
         self._members, self._views, self._position = members, views, position
-        for node in members.nodes:
-            self.value(node)
+        for node in members.within:
+            if node in members.ours:
+                self.value(node)
+            elif (stretch := self.stretches.of[node]) not in self.nodes:
+                self.nodes[stretch] = Node("call", list(map(self.value, stretch.operands)), ((),))
+
+    def state_results(self, leaving: list[fx.Node]) -> None:
+        """Give each call the forms of the results that our nodes have asked for."""
+        for stretch in self.stretches.each:
+            forms = []
+            for node in stretch.results:
+                shape = shape_of(node)
+                order: Any = dense_order(node)
+                alike = (
+                    at
+                    for at, operand in enumerate(stretch.operands)
+                    if operand in node.all_input_nodes and dense_order(operand) == order
+                )
+                is_free = order and node in self.stretches.of
+                if is_free and not self.stretches.shows_layout(node, leaving):
+                    order = next(alike, order)
+                layout = tuple(range(len(shape))) if order is None else order
+                forms.append(ops.Form(self._named(shape), str(dtype_of(node)), layout))
+            self.nodes[stretch].options = ops.Call(tuple(forms))
 
     def value(self, given: Any) -> Any:
         if given is None or isinstance(given, Node):
@@ -53,15 +73,39 @@ class Builder:
         if isinstance(given, fx.Node) and given.meta.get("is_fixed"):
             given = Fixed(given)
         if given not in self.nodes:
-            node = self._weight(given) if isinstance(given, Fixed) else self._computed(given)
-            self.nodes[given] = node
+            if isinstance(given, Table):
+                is_held = given.node.meta.get("is_fixed")
+                self.nodes[given] = self._input(given.node) if is_held else self.value(given.node)
+            else:
+                is_weight = isinstance(given, Fixed | Made)
+                self.nodes[given] = self._weight(given) if is_weight else self._computed(given)
         return self.nodes[given]
 
-    def _weight(self, fixed: Fixed) -> Node:
+    def other_request(self) -> Request | None:
+        """Return the inputs' forms and the named sizes, with an unlikely value for each symbol."""
+        given = [(shape_of(n), tuple(map(size_of, example(n).stride()))) for n in self.inputs]
+        numbers = [*self.sizes, *(n for shape, strides in given for n in shape + strides)]
+        symbols = sorted(symbols_of(*numbers), key=str)
+        values = {symbol: _UNLIKELY * (2 * at + 3) for at, symbol in enumerate(symbols)}
+        try:
+            found = {n: n if type(n) is int else int(n.subs(values)) for n in numbers}
+        except (ArithmeticError, TypeError, AssertionError):  # The planner then finds out itself.
+            return None
+
+        def known(sizes: Any) -> tuple[int, ...]:
+            return tuple(map(found.__getitem__, sizes))
+
+        forms = [Tensor(known(shape), known(strides), "") for shape, strides in given]
+        return forms, known(self.sizes)
+
+    def _weight(self, fixed: Fixed | Made) -> Node:
+        if isinstance(fixed, Made):
+            parts = tuple(Recipe(as_array, (self._recipe(node),)) for node in fixed.nodes)
+            return Node.weight(fixed.shape, Recipe(fixed.function, parts))
         shape, recipe = shape_of(fixed.node), Recipe(as_array, (self._recipe(fixed.node),))
         if fixed.is_transposed:
             shape, recipe = shape[::-1], Recipe(np.transpose, (recipe,))
-        return Node("weight", [], (), shape, str(dtype_of(fixed.node)), recipe)
+        return Node.weight(shape, recipe, str(dtype_of(fixed.node)))
 
     def _recipe(self, value: Any) -> Any:
         if isinstance(value, slice):
@@ -76,27 +120,34 @@ class Builder:
         arguments = tuple(map(self._recipe, (*value.args, *value.kwargs.values())))
         return Recipe(Call(value.target, tuple(value.kwargs)), arguments)
 
+    def _input(self, given: fx.Node) -> Node:
+        self.inputs.append(given)
+        return Node("input", [], (), shape_of(given), str(dtype_of(given)))
+
     def _computed(self, given: fx.Node) -> Node:
         members, base = self._members, self._views.base(given)
-        tree = members.nodes.get(given)
+        tree = members.ours.get(given)
         if given in self._views and (
-            base in members.nodes
-            or (symbols_of(*shape_of(base)) <= members.symbols and not is_map(given))
+            base in members.ours
+            or (dtype_of(base) in ops.FLOATS and symbols_of(*shape_of(base)) <= members.symbols)
         ):
             tree = self._views[given]
-        if tree is None:
-            self.inputs.append(given)
-            node = Node("input", [], ("map",) if members.convolutions and is_map(given) else ())
-        else:
+        if tree is not None:
             node = self._adopted(tree)
-            source: Node = node.inputs[0]
-            if node.op == "reshape" and source.shape == shape_of(given):
+            if node.op == "reshape" and node.inputs[0].shape == shape_of(given):
+                source: Node = node.inputs[0]
                 return source
-        node.shape, node.dtype = shape_of(given), str(dtype_of(given))
+        elif stretch := self.stretches.of.get(base):
+            node = Node("result", [self.nodes[stretch]], (len(stretch.results),))
+            stretch.results.append(given)
+        else:
+            return self._input(given)
+        if dtype_of(given):
+            node.shape, node.dtype = shape_of(given), str(dtype_of(given))
         return node
 
     def _adopted(self, tree: Node) -> Node:
-        options = self._named(tree.options) if tree.op in VIEWS else tree.options
+        options = self._named(tree.options) if OPERATIONS[tree.op].names_sizes else tree.options
         return Node(tree.op, list(map(self.value, tree.inputs)), options)
 
     def _named(self, option: Any) -> Any:

@@ -23,6 +23,7 @@ class Setting(IntEnum):
     scratchpad_mode_user = 1
     format_tag_any = 1
     fpmath_mode_strict = 0
+    unidirectional_left2right = 1
 
 
 class DataType(IntEnum):
@@ -60,8 +61,12 @@ class Query(IntEnum):
 class Arg(IntEnum):
     SRC = 1
     SRC_1 = 2
+    SRC_2 = 3
     DST = 17
+    DST_1 = 18
+    DST_2 = 19
     WEIGHTS = 33
+    WEIGHTS_1 = 34
     BIAS = 41
     MEAN = 49
     VARIANCE = 50

@@ -104,8 +104,9 @@ def _plain(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc:
         ),
     )
     desc = None
-    if quirks.has_wide_edge(d.window):
-        if quirks.is_sparse(d.window):
+    is_slow = quirks.is_slow_to_choose(d.window, d.dst.shape[-1])
+    if is_slow or quirks.has_wide_edge(d.window):
+        if quirks.is_sparse(d.window) and not is_slow:
             desc = _direct(p, d, may_leak)
         if desc is None or not desc.implementation.startswith(("brgconv", "brg_conv")):
             src, window = quirks.without_edge(p, d.src, d.window)
@@ -221,6 +222,8 @@ def _transposed(p: Program, d: Convolution) -> None:
 
     oneDNN's deconvolution does the same inside, where a leaking kernel could not be skipped.
     """
+    if d.src.ndim == 3 and d.groups == d.src.shape[1] == d.dst.shape[1]:
+        d = _as_one_row(d)
     weight = _grouped(d.weight, d.groups)
     dst = reached = p.target(d.dst, channels_last(d.src.ndim))
     for axis, (k, step, dilation, before, _) in enumerate(zip(*d.window, strict=True), start=2):

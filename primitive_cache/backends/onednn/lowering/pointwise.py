@@ -30,7 +30,6 @@ _ELTWISE: dict[str, tuple[Alg, tuple[float, float] | None]] = {
     "hardsigmoid": (Alg.eltwise_hardsigmoid, (1 / 6, 0.5)),
     "square": (Alg.eltwise_square, None),
     "abs": (Alg.eltwise_abs, None),
-    "power": (Alg.eltwise_pow, None),
 }
 _BINARY = {
     "add": Alg.binary_add,

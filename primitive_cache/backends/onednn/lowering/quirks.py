@@ -15,7 +15,7 @@ from primitive_cache.ir.windows import WIDEST_EDGE, Window, reaches
 
 _WIDEST_UNROLLED = 256
 _WIDEST_STRIDE = 64
-_MOST_EDGE_TAPS = 2048
+_MOST_EDGE_TAPS, _LONGEST_SEARCHED = 2048, 512
 _MOST_SPARSE_TAPS, _WIDEST_GAP = 3, 36
 
 Chooser = Callable[[], PrimitiveDesc]
@@ -109,6 +109,12 @@ def is_sparse(window: Window) -> bool:
     """Whether a wide edge comes from dilating a few taps. `brgconv` then has little code."""
     edge = max(window.before[-1], window.after[-1])
     return window.kernel[-1] <= _MOST_SPARSE_TAPS and edge <= min(window.dilation[-1], _WIDEST_GAP)
+
+
+def is_slow_to_choose(window: Window, outputs: int) -> bool:
+    """With dilation and padding, the choice of a kernel takes 5 µs for each output of a row."""
+    is_padded = bool(window.before[-1] or window.after[-1])
+    return is_padded and window.dilation[-1] > 1 and outputs > _LONGEST_SEARCHED
 
 
 def has_costly_edge(window: Window) -> bool:

@@ -10,14 +10,17 @@ from primitive_cache.torch.lowering.converters import (  # noqa: F401  They regi
     pointwise,
     pooling,
     products,
+    recurrence,
 )
 from primitive_cache.torch.lowering.converters.registry import (
     RESHAPES,
     SPLITS,
     Fixed,
+    Made,
+    Table,
     convert,
     is_converted,
     require,
 )
 
-__all__ = ["RESHAPES", "SPLITS", "Fixed", "convert", "is_converted", "require"]
+__all__ = ["RESHAPES", "SPLITS", "Fixed", "Made", "Table", "convert", "is_converted", "require"]

@@ -1,4 +1,4 @@
-"""Views, casts and concatenation."""
+"""Views, casts, and what only moves values."""
 
 from __future__ import annotations
 
@@ -8,21 +8,50 @@ from typing import Any
 import torch
 from torch import fx
 
-from primitive_cache.graph.nodes import Node
+from primitive_cache.graph.ir import Node
+from primitive_cache.torch.lowering.converters import recurrence
 from primitive_cache.torch.lowering.converters.registry import (
     RESHAPES,
     SPLITS,
+    Table,
     axis_of,
     converts,
     is_tensor,
+    number,
     require,
 )
-from primitive_cache.torch.lowering.nodes import dtype_of, example, name_of, shape_of, size_of
+from primitive_cache.torch.lowering.nodes import (
+    dtype_of,
+    example,
+    hint_of,
+    name_of,
+    shape_of,
+    size_of,
+)
 
 
-@converts(*RESHAPES)
+@converts(*RESHAPES, "detach")
 def _reshape(node: fx.Node, input: Any, *sizes: Any, **options: Any) -> Node:
     return Node("reshape", [input], (shape_of(node),))
+
+
+@converts("narrow")
+def _narrow(node: fx.Node, input: Any, dim: Any, start: Any, length: Any) -> Node:
+    require(type(start) is int and start >= 0, "its start varies or is negative")
+    return Node("slice", [input], (axis_of(input, dim), start, start + size_of(length), 1))
+
+
+@converts("movedim", "moveaxis")
+def _move(node: fx.Node, input: Any, source: Any, destination: Any) -> Node:
+    axes = list(range(len(shape_of(input))))
+    axes.insert(axis_of(input, destination), axes.pop(axis_of(input, source)))
+    return Node("permute", [input], (tuple(axes),))
+
+
+@converts(".T", ".mT")
+def _transposed(node: fx.Node, input: Any, name: Any = None) -> Node:
+    require(name_of(node) == ".mT" or len(shape_of(input)) == 2, "it is no matrix")
+    return _transpose(node, input, -2, -1)
 
 
 @converts("expand", "broadcast_to")
@@ -50,6 +79,8 @@ def _transpose(node: fx.Node, input: Any, dim0: Any = 0, dim1: Any = -1) -> Node
 
 @converts("getitem")
 def _item(node: fx.Node, input: Any, index: Any) -> Node:
+    if name_of(input) in ("lstm", "gru") and type(index) is int:
+        return recurrence.result_of(input, range(len(example(input)))[index])
     if not is_tensor(input):
         return _piece(node, input, index)
     items = index if isinstance(index, tuple) else (index,)
@@ -94,3 +125,26 @@ def _cat(node: fx.Node, tensors: Any, dim: Any = 0) -> Node:
     require(isinstance(tensors, tuple | list), "its tensors are one of PyTorch's results")
     parts = [part for part in tensors if shape_of(part) != (0,)]
     return Node("cat", parts, (axis_of(node, dim),))
+
+
+@converts("stack")
+def _stack(node: fx.Node, tensors: Any, dim: Any = 0) -> Node:
+    require(isinstance(tensors, tuple | list), "its tensors are one of PyTorch's results")
+    axis, shape = axis_of(node, dim), shape_of(node)
+    require(axis < len(shape) - 1, "PyTorch is faster at interleaving")
+    each = (*shape[:axis], 1, *shape[axis + 1 :])
+    return Node("cat", [Node("reshape", [part], (each,)) for part in tensors], (axis,))
+
+
+@converts("pad")
+def _pad(node: fx.Node, input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Node:
+    require(isinstance(pad, tuple | list), "its widths are not listed")
+    widths = tuple(map(size_of, pad))
+    require(all((hint_of(example(width)) or 0) >= 0 for width in pad), "it crops")
+    return Node("pad", [input], (widths, mode, 0.0 if value is None else number(value)))
+
+
+@converts("embedding")
+def _embedding(node: fx.Node, input: Any, weight: Any, *rest: Any, **options: Any) -> Node:
+    require(node.target is torch.nn.functional.embedding, "plans lack it with these arguments")
+    return Node("embedding", [Table(weight), input])

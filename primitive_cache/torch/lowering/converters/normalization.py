@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from primitive_cache.graph.nodes import Node
+from primitive_cache.graph.ir import Node
 from primitive_cache.torch.lowering.converters.registry import (
     Fixed,
     axis_of,
@@ -16,13 +16,13 @@ from primitive_cache.torch.lowering.converters.registry import (
     number,
     require,
 )
-from primitive_cache.torch.lowering.nodes import dtype_of
+from primitive_cache.torch.lowering.nodes import dtype_of, name_of, shape_of
 
 
-@converts("softmax")
+@converts("softmax", "log_softmax")
 def _softmax(node: fx.Node, input: Any, dim: Any, *rest: Any, **options: Any) -> Node:
     """A `dtype` that casts shows in the result's dtype, which must be the input's."""
-    return Node("softmax", [input], (axis_of(input, dim), False))
+    return Node("softmax", [input], (axis_of(input, dim), name_of(node) == "log_softmax"))
 
 
 def _epsilon(eps: Any) -> float:
@@ -61,6 +61,23 @@ def _group_norm(
     eps: Any = 1e-5,
 ) -> Node:
     return Node("group_norm", [input, weight, bias], (*integers(num_groups), _epsilon(eps)))
+
+
+@converts("instance_norm")
+def _instance_norm(
+    node: fx.Node,
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: Any = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Node:
+    """It is pure only without running statistics."""
+    require(use_input_stats is True, "it has running statistics")
+    return _group_norm(node, input, shape_of(input)[1], weight, bias, eps)
 
 
 @converts("batch_norm")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from primitive_cache.graph.nodes import Node
+from primitive_cache.graph.ir import Node
 from primitive_cache.torch.lowering.converters.registry import (
     converts,
     is_tensor,
@@ -22,8 +22,14 @@ def _unary(x: Any, name: str, alpha: float = 0.0, beta: float = 0.0) -> Node:
 
 
 @converts("relu", "silu", "sigmoid", "tanh", "hardswish", "hardsigmoid", "abs", "square")
+@converts("exp", "log", "mish", "erf", "sin", "cos")
 def _activation(node: fx.Node, input: Any, inplace: Any = False) -> Node:
     return _unary(input, name_of(node))
+
+
+@converts("softplus")
+def _softplus(node: fx.Node, input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Node:
+    return _unary(input, "softplus", number(beta), number(threshold))
 
 
 @converts("gelu")
@@ -64,10 +70,8 @@ def _negative(node: fx.Node, input: Any) -> Node:
 @converts("pow", "rsqrt", "sqrt")
 def _power(node: fx.Node, input: Any, exponent: Any = None) -> Node:
     exponent = {"rsqrt": -0.5, "sqrt": 0.5}.get(name_of(node), exponent)
-    require(
-        is_tensor(input) and number(exponent) in (-0.5, 0.5, 2, 3),
-        "plans take only the exponents -0.5, 0.5, 2 and 3",
-    )
+    require(is_tensor(input), "its base is a number")
+    exponent = number(exponent)
     return (
         _unary(input, "square") if exponent == 2 else _unary(input, "power", 1.0, float(exponent))
     )

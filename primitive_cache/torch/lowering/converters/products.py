@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from primitive_cache.graph.nodes import Node
+from primitive_cache.graph.ir import Node
 from primitive_cache.torch.lowering.converters.registry import (
     Fixed,
     converts,
@@ -39,7 +39,7 @@ def _matmul(node: fx.Node, input: Any, other: Any) -> Node:
     return Node("matmul", [input, other])
 
 
-@converts("conv1d", "conv2d")
+@converts("conv1d", "conv2d", "conv3d")
 def _convolution(
     node: fx.Node,
     input: Any,
@@ -64,7 +64,7 @@ def _convolution(
     return Node("convolution", [input, Fixed(weight), bias and Fixed(bias), None], (geometry, None))
 
 
-@converts("conv_transpose1d", "conv_transpose2d")
+@converts("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def _transposed(
     node: fx.Node,
     input: Any,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from primitive_cache.errors import RefusalError
-from primitive_cache.graph.nodes import Node
+from primitive_cache.graph.ir import Node
 from primitive_cache.torch.lowering.nodes import example, name_of, shape_of, size_of
 
 Converter = Callable[..., Node]
@@ -23,6 +23,20 @@ class Fixed(NamedTuple):
 
     node: fx.Node
     is_transposed: bool = False
+
+
+class Made(NamedTuple):
+    """A weight that a function of arrays makes of several."""
+
+    function: Callable[..., Any]
+    nodes: tuple[fx.Node, ...]
+    shape: tuple[int, ...]
+
+
+class Table(NamedTuple):
+    """An operand that a plan reads where it lies, even if it is a weight."""
+
+    node: fx.Node
 
 
 def is_converted(node: fx.Node) -> bool:

@@ -6,6 +6,7 @@ from primitive_cache.torch.lowering.passes.redundancy import (
     drop_idle,
     drop_unread,
     join_equal_views,
+    name_shapes,
 )
 from primitive_cache.torch.lowering.passes.token_selection import select_early
 from primitive_cache.torch.lowering.passes.writes import mark_private_writes
@@ -14,6 +15,7 @@ from primitive_cache.torch.lowering.passes.writes import mark_private_writes
 PASSES = (
     expand_attention_layers,
     drop_idle,
+    name_shapes,
     select_early,
     join_equal_views,
     mark_private_writes,

@@ -33,28 +33,23 @@ def expand_attention_layers(graph: fx.Graph) -> None:
         if node.op != "call_function" or not (body := _BODIES.get(spelling(node))):
             continue
         source, tracer = node.all_input_nodes[0], _Tracer(graph)
-        results = list(node.users) if isinstance(example(node), tuple) else [node]
-        unused = [r for r in results if not r.users]
-        results = [r for r in results if r.users]
-        if not dtype_of(source) or len(shape_of(source)) != 3 or not all(map(_is_first, results)):
+        is_pair = isinstance(example(node), tuple)
+        picks = list(node.users) if is_pair else []
+        is_picked = all(pick.target is operator.getitem for pick in picks)
+        if not dtype_of(source) or len(shape_of(source)) != 3 or not is_picked:
             continue
         proxy: Any = tracer.proxy
         args, kwargs = fx.map_arg((node.args, node.kwargs), proxy)
         try:
             with graph.inserting_before(node), example(source).fake_mode:
-                new = body(*args, **kwargs).node
+                new = body(*args, **kwargs)
         except RefusalError:
             continue
-        for result in results:
-            result.replace_all_uses_with(new)
-        for old in dict.fromkeys((*results, *unused, node)):
+        for old in picks if is_pair else [node]:
+            if old.users:
+                old.replace_all_uses_with((new[old.args[1]] if is_pair else new).node)
+        for old in (*picks, node):
             graph.erase_node(old)
-
-
-def _is_first(node: fx.Node) -> bool:
-    """Whether a node is an attention's output, and not its weights, which come second."""
-    is_item = node.target is operator.getitem
-    return spelling(node) in _BODIES or (is_item and example(node.args[1]) == 0)
 
 
 def _thirds(joined: Any) -> list[Any]:
@@ -75,10 +70,11 @@ def _fused(mask: Any, is_causal: bool = False) -> Any:
     return partial(functional.scaled_dot_product_attention, attn_mask=mask, is_causal=is_causal)
 
 
-def _in_steps(mask: Any, query: Any, key: Any, value: Any) -> Any:
+def _in_steps(mask: Any, kept: list[Any], query: Any, key: Any, value: Any) -> Any:
     """Attend step by step, as PyTorch does with `need_weights`, so that NaN lands alike."""
     scores = (query * shape_of(query.node)[-1] ** -0.5).matmul(key.transpose(-2, -1))
-    return (scores if mask is None else scores + mask).softmax(-1).matmul(value)
+    kept.append((scores if mask is None else scores + mask).softmax(-1))
+    return kept[0].matmul(value)
 
 
 def arguments_of(args: Any, kwargs: Any) -> dict[str, Any]:
@@ -88,9 +84,16 @@ def arguments_of(args: Any, kwargs: Any) -> dict[str, Any]:
     return bound.arguments
 
 
+def _additive(mask: Any, dtype: torch.dtype) -> Any:
+    if mask is None or dtype_of(mask.node) != "bool":
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
+
+
 def _multi_head(*args: Any, **kwargs: Any) -> Any:
     a = arguments_of(args, kwargs)
     heads, mask, padding = a["num_heads"], a["attn_mask"], a["key_padding_mask"]
+    mask, padding = (_additive(m, example(a["query"].node).dtype) for m in (mask, padding))
     masks = [m for m in (mask, padding) if m is not None]
     extras = a["bias_k"], a["bias_v"], a["static_k"], a["static_v"]
     if a["training"] or a["add_zero_attn"] or any(extra is not None for extra in extras):
@@ -107,10 +110,12 @@ def _multi_head(*args: Any, **kwargs: Any) -> Any:
         weights = [a[f"{name}_proj_weight"] for name in "qkv"]
     else:
         weights = _thirds(a["in_proj_weight"])
-    attention = partial(_in_steps, mask) if a["need_weights"] else _fused(mask, is_causal)
+    kept: list[Any] = []
+    attention = partial(_in_steps, mask, kept) if a["need_weights"] else _fused(mask, is_causal)
     inputs = a["query"], a["key"], a["value"]
     attended = _attend(inputs, weights, a["in_proj_bias"], heads, False, attention)
-    return functional.linear(attended, a["out_proj_weight"], a["out_proj_bias"])
+    output = functional.linear(attended, a["out_proj_weight"], a["out_proj_bias"])
+    return output, *(shares.mean(1) if a["average_attn_weights"] else shares for shares in kept)
 
 
 def _encoder_layer(x: Any, width: int, heads: int, *arguments: Any) -> Any:

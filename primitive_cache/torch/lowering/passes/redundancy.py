@@ -10,6 +10,7 @@ from primitive_cache.torch.lowering import effects, nodes
 
 # None of these draws a random number, or fails on arguments that Dynamo has let pass.
 _VIEWS = {"unsqueeze", "squeeze", "view", "expand", "t", "transpose", "permute", "getitem"}
+_LIKE_ANOTHER = "view_as", "reshape_as", "expand_as"
 _FACTORIES = {"arange", "zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones"}
 
 
@@ -23,6 +24,16 @@ def drop_idle(graph: fx.Graph) -> None:
             renamed[own] = nodes.storage(node.args[0])
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def name_shapes(graph: fx.Graph) -> None:
+    """Let `view_as` and its like read only a shape, so that the other tensor need not exist."""
+    for node in graph.nodes:
+        if nodes.spelling(node) in _LIKE_ANOTHER and len(node.args) == 2:
+            with graph.inserting_before(node):
+                shape = graph.call_method("size", node.args[1:])
+            shape.meta["example_value"] = nodes.example(node.args[1]).shape
+            node.target, node.args = node.target.removesuffix("_as"), (node.args[0], shape)
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -12,7 +12,8 @@ from typing import Any
 from torch import fx
 
 from primitive_cache.errors import RefusalError
-from primitive_cache.graph.nodes import VIEWS, Node
+from primitive_cache.graph.ir import Node
+from primitive_cache.graph.ops import VIEWS
 from primitive_cache.torch.lowering import effects, nodes
 from primitive_cache.torch.lowering.converters import convert
 from primitive_cache.torch.lowering.nodes import dtype_of, example, name_of, shape_of
@@ -58,8 +59,8 @@ def _operands_by_rows(node: fx.Node, rows: tuple[Any, ...]) -> list[fx.Node] | N
         return None
     is_by_rows = (
         tree.op in ("linear", "unary", "binary", "cast")
-        or (tree.op in ("layer_norm", "rms_norm") and len(tree.options[0]) == 1)
-        or (tree.op == "reduce" and tree.options[1:] == ((-1,), True))
+        or (tree.op in ("layer_norm", "rms_norm") and len(tree.options.shape) == 1)
+        or (tree.op == "reduce" and tree.options.axes == (-1,) and tree.options.keeps_axes)
     )
     if not is_by_rows or nodes.dense_order(node) != tuple(range(len(rows) + 1)):
         return None

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from math import isqrt, prod
-from typing import Any
 
-import numpy as np
-
+from primitive_cache.backends.onednn import costs
+from primitive_cache.backends.onednn.backend import compile_exact
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.lowering import avx2
-from primitive_cache.graph.assembly import PRODUCTS_PER_MICROSECOND, Assembly, in_slots
-from primitive_cache.ir import winograd
-from primitive_cache.ir.descriptors import Convolution, FromPoints, PointProducts, ToPoints
+from primitive_cache.backends.onednn.schedule import Piece
+from primitive_cache.graph.planner.binder import WORKSPACE, Binder, bare
+from primitive_cache.ir.activations import Activation
+from primitive_cache.ir.descriptors import Descriptor, FromPoints, PointProducts, ToPoints
 from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor
 
-_LEAST_BIAS = 1e-5  # Over the norm of its filter, which is the result's scale for inputs near 1.
 _REGION_BYTES = 2 << 20
 _TALL = 4  # Rows of patches for each column. They lengthen the products of a transform across.
 _FEWEST_PATCHES = 128  # Per region, since each region reads all weights again.
-# The multiplications from which it saves more than its steps cost, and than their creation too.
-_FEWEST_PRODUCTS, _FEWEST_FOR_ONE_CALL = 6e6, 3e8
-_MOST_SHARE = 0.6  # The most multiplications that it may need, as a share of the plain method's.
+_FEWEST_PRODUCTS = 6_000_000  # From so many multiplications on, it saves more than its steps cost.
+_MOST_PERCENT = 60  # The most multiplications that it may need, in percent of the plain method's.
 # A wide layer with few patches only reads its weights, which a matrix product does best.
 _WIDE, _FEW_PATCHES, _FEW_WITH_AVX2 = 256 * 256, 8, 24
 # A transform across takes a small product for each column of patches. Many of those pay only for
@@ -30,62 +29,54 @@ _WIDE, _FEW_PATCHES, _FEW_WITH_AVX2 = 256 * 256, 8, 24
 _MANY_COLUMNS, _SHORT_ROW = 32, 32 << 10
 
 
-def hides_rounding(weight: Any, bias: Any) -> bool:
-    """Whether no output is 0 or tiny where the input is 0.
-
-    The plain convolution gives exactly the bias there, and Winograd's adds the rounding errors of
-    the whole patch. A model may test such a result for 0, or normalize it.
-    """
-    if bias is None:
-        return False
-    rows = weight.reshape(len(weight), -1)
-    return bool((np.abs(bias) >= _LEAST_BIAS * np.sqrt(np.einsum("oi,oi->o", rows, rows))).all())
-
-
-def pays(a: Assembly, d: Convolution, patch: Dims) -> bool:
-    """Whether Winograd's method is faster here. If only in an exact plan, count the loss."""
-    (count, _, height, width), channels = d.dst.shape, prod(d.weight.shape[:2])
+def pays(dst: Tensor, weight: Tensor, padding: Dims, patch: Dims) -> bool:
+    """Whether Winograd's method is faster here."""
+    (count, _, height, width), channels = dst.shape, prod(weight.shape[:2])
     rows, columns = -(-height // patch[0]), -(-width // patch[1])
     # The plain convolution skips the padding, which is much of a thin map.
-    taps = prod(3 * n - 2 * pad for n, pad in zip((height, width), d.window.before, strict=True))
+    taps = prod(3 * n - 2 * pad for n, pad in zip((height, width), padding, strict=True))
     products, points = count * taps * channels, rows * columns * (patch[0] + 2) * (patch[1] + 2)
-    is_wider = avx2.takes_points(library.load(), d.weight)
+    is_wider = avx2.takes_points(library.load(), weight)
     is_few = count * rows * columns <= (_FEW_WITH_AVX2 if is_wider else _FEW_PATCHES)
     is_streaming = is_few and channels >= _WIDE and min(height, width) > 1
-    if not is_streaming and (products < _FEWEST_PRODUCTS or points > _MOST_SHARE * taps):
+    if not is_streaming and (products < _FEWEST_PRODUCTS or 100 * points > _MOST_PERCENT * taps):
         return False
-    if columns > _MANY_COLUMNS and rows * channels <= _SHORT_ROW:
-        return False
-    if a.is_exact or products >= _FEWEST_FOR_ONE_CALL:
-        return True
-    a.loss += (1 - winograd.SHARE_OF_TIME) * products / PRODUCTS_PER_MICROSECOND
-    return False
+    return columns <= _MANY_COLUMNS or rows * channels > _SHORT_ROW
 
 
 def convolve(
-    a: Assembly,
-    d: Convolution,
+    b: Binder,
     patch: Dims,
-    src: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dst: Tensor,
-) -> None:
-    """The maps are dense and channels-last. `dst` holds the residual, if `d` has one."""
-    a.patched += 1
+    padding: Dims,
+    activation: Activation | None,
+    is_added: bool,
+    *tensors: Tensor,
+) -> list[Piece]:
+    """The maps are dense and channels-last. With `is_added`, the last holds a residual."""
+    src, weight, bias, dst = tensors
+    b.patched += b.uses
     weight = weight.like(weight.shape[:2])  # Once packed, it is such a matrix for each point.
-    points, after = (patch[0] + 2, patch[1] + 2), d.epilogue
+    points, pieces = (patch[0] + 2, patch[1] + 2), list[Piece]()
     most = max(_REGION_BYTES // (4 * prod(points) * max(weight.shape)), _FEWEST_PATCHES)
-    for read, written, before in _regions(src, dst, patch, d.window.before, most):
+
+    def add(d: Descriptor, *operands: Tensor) -> None:
+        plan = b.part(d, partial(compile_exact, d, d.dst, b.supply))
+        pieces.append(b.piece(plan, operands))
+
+    for read, written, before in _regions(src, dst, patch, padding, most):
         counts = _counts(written, patch)
-        patches = written.shape[0] * prod(counts)
-        values = a.temporary(src.like((*points, patches, src.shape[1])))
-        a.add(ToPoints(_result(values), _alone(read), patch, counts, before), [read], values)
-        sums = a.temporary(src.like((*points, patches, dst.shape[1])))
-        factors = values, weight, bias
-        a.add(PointProducts(_result(sums), *in_slots(factors)), factors, sums)
+        patches, space = written.shape[0] * prod(counts), Tensor((), (), src.dtype, WORKSPACE)
+        values = space.like((*points, patches, src.shape[1]))
+        sums = space.like((*points, patches, dst.shape[1]))._replace(
+            offset=values.size + -values.size % 16
+        )
+        b.reserve(sums.offset * sums.itemsize + sums.nbytes)
+        b.spend(costs.of_products(weight.size * sums.size // dst.shape[1]))
+        add(ToPoints(_result(values), _alone(read), patch, counts, before), read, values)
+        add(PointProducts(*bare((values, weight, bias, sums))), values, weight, bias, sums)
         ends = _result(_alone(written)), Tensor(*sums[:3])
-        a.add(FromPoints(*ends, after.residual is not None, after.activation), [sums], written)
+        add(FromPoints(*ends, is_added, activation), sums, written)
+    return pieces
 
 
 def _counts(maps: Tensor, patch: Dims) -> Dims:
