@@ -79,6 +79,8 @@ def _run(a: argparse.Namespace) -> None:
             networks.nan_checks(sizes, a.model or _MODELS, a.count)
         elif a.suite == "new-sizes":
             race.new_sizes(sizes, a.model or _MODELS)
+        elif a.suite == "torch-flatness":
+            networks.flatness()
         elif a.suite == "race":
             race.race(sizes, a.model or _MODELS, a.variant or _RIVALS, a.count)
         else:
@@ -106,6 +108,7 @@ def main() -> None:
             "new-sizes",
             "nan-checks",
             "torch-memory",
+            "torch-flatness",
             "policies",
             "policies-simulated",
             "advice",
@@ -128,7 +131,7 @@ def main() -> None:
         metavar="FILE",
         help="shapes in sweep; repeatable",
     )
-    parser.add_argument("--model", choices=_MODELS, action="append", help="repeatable")
+    parser.add_argument("--model", choices=(*_MODELS, "wavlm"), action="append", help="repeatable")
     parser.add_argument(
         "--only",
         action="append",

@@ -85,6 +85,14 @@ def _vocoder() -> nn.Module:
     return model.eval()
 
 
+def _wavlm() -> nn.Module:
+    """The base model's sizes, with random weights."""
+    torch.manual_seed(0)
+    kinds: Any = transformers
+    model: nn.Module = kinds.WavLMModel(kinds.WavLMConfig())
+    return model.eval()
+
+
 def _pretrained(kind: str, name: str) -> Callable[[], nn.Module]:
     def load() -> Any:
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
@@ -218,4 +226,5 @@ WORKLOADS = {
     ),
     "cross-encoder": Workload(_pretrained(*_RERANKER), _pairs, _embed, 100),
     "hifigan": Workload(_vocoder, _spectrograms, _call, 20),
+    "wavlm": Workload(_wavlm, _utterances, _first, 60),
 }

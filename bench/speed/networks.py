@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import random
 import runpy
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 import primitive_cache as pc
 from primitive_cache.bench.replay.live import peak_rss
-from primitive_cache.bench.speed.models import WORKLOADS
+from primitive_cache.bench.speed.models import WORKLOADS, ResNet
 from primitive_cache.bench.speed.race import error, requests
 from primitive_cache.bench.speed.requests import Sizes
 from primitive_cache.bench.speed.rivals import IN_PYTORCH
@@ -24,6 +26,8 @@ from primitive_cache.bench.text import mebibytes, seconds
 from primitive_cache.bench.workers import pool
 from primitive_cache.errors import InputError
 from primitive_cache.graph.analysis import nan_checks as checks
+
+_FEW, _MANY = 500, 5000
 
 
 @torch.inference_mode()
@@ -76,6 +80,33 @@ def nan_checks(sizes: Sizes, names: Sequence[str], count: int | None) -> None:
     show("The checks for NaN in plans", ("model", "for each request", "share of the time"), rows)
 
 
+def _growth(is_encoder: bool) -> tuple[int, int, int]:
+    kinds: Any = transformers
+    if is_encoder:
+        options = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
+        model = kinds.BertModel(kinds.BertConfig(num_hidden_layers=2, **options))
+        shapes = list(itertools.product(range(1, 21), range(2, 262)))
+    else:
+        model, shapes = ResNet(18), list(itertools.product(range(40, 120), repeat=2))
+    IN_PYTORCH["optimize"](model.eval())
+    early, drawn = 0, [shapes.pop(), *random.Random(0).sample(shapes, _MANY - 1)]
+    with torch.inference_mode():
+        for index, shape in enumerate(drawn, 1):
+            model(torch.randint(9999, shape) if is_encoder else torch.randn(1, 3, *shape))
+            early = rss() if index == _FEW else early
+    return early, rss(), pc.stats().entries
+
+
+def flatness() -> None:
+    """Run sizes that never return, the largest first, each model in a fresh process."""
+    rows = []
+    for name, is_encoder in (("a small BERT", True), ("ResNet-18", False)):
+        with pool(1) as worker:
+            early, late, entries = worker.submit(_growth, is_encoder).result()
+        rows.append((name, mebibytes(early), f"{(late - early) / 2**20:.1f} MiB", str(entries)))
+    show("RSS over new sizes", ("model", f"after {_FEW}", f"more after {_MANY:,}", "entries"), rows)
+
+
 def _memory(
     name: str, variant: str, shapes: list[tuple[int, ...]]
 ) -> tuple[int, int, int, int, int]:
@@ -90,7 +121,7 @@ def _memory(
 
 def memory(sizes: Sizes, names: Sequence[str], count: int) -> None:
     """Run `count` distinct sizes, the largest first, each way in a fresh process."""
-    for name in (name for name in names if name in ("resnet18", "wav2vec2")):
+    for name in (name for name in names if name in ("resnet18", "wav2vec2", "wavlm")):
         shapes = list(
             dict.fromkeys(
                 tuple(x.shape)
