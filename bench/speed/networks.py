@@ -85,7 +85,7 @@ def _growth(is_encoder: bool) -> tuple[int, int, int]:
     if is_encoder:
         options = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
         model = kinds.BertModel(kinds.BertConfig(num_hidden_layers=2, **options))
-        shapes = list(itertools.product(range(1, 21), range(2, 262)))
+        shapes: list[Any] = list(itertools.product(range(1, 21), range(2, 262)))
     else:
         model, shapes = ResNet(18), list(itertools.product(range(40, 120), repeat=2))
     IN_PYTORCH["optimize"](model.eval())

@@ -53,8 +53,6 @@ class Function(NamedTuple):
     nan: Nan = Nan.LOSES
     #: Whether it costs less within a product's kernel than in a pass of its own.
     is_fused: bool = False
-    #: Whether oneDNN's absolute error would show if all results were tiny.
-    is_coarse: bool = False
     #: Whether the host's kernel computes it, since oneDNN's is slower or differs at the extremes.
     is_hosted: bool = False
 
@@ -63,7 +61,7 @@ _PLAIN = Function(Growth.NONE, Nan.KEEPS, is_fused=True)
 FUNCTIONS = {
     "relu": Function(Growth.NONE, is_fused=True),
     "leaky_relu": Function(Growth.SCALED, Nan.KEEPS, is_fused=True),
-    "elu": Function(Growth.SCALED, Nan.KEEPS, is_fused=True, is_coarse=True),
+    "elu": Function(Growth.SCALED, Nan.KEEPS, is_hosted=True),
     "gelu": Function(Growth.NONE, Nan.UNSURE, is_fused=True),
     **dict.fromkeys(("gelu_tanh", "silu", "swish", "hardswish"), _PLAIN),
     **dict.fromkeys(("sigmoid", "tanh"), Function(Growth.SATURATING, Nan.KEEPS, is_fused=True)),

@@ -100,6 +100,7 @@ class LayerForward(StandIn):
         if is_dynamo_compiling():
             return type(module).forward(module, *args, **kwargs)
         self.remember(module)
+        is_refused = False
         if not (reason := eligibility.interference()):
             try:
                 result = self._run(module, args, kwargs)
@@ -109,13 +110,14 @@ class LayerForward(StandIn):
                 self.report.layer_calls += 1
                 self._note(module, "")
                 return result
-            if reason[0] != eligibility.GRADIENTS[0]:
-                self._note(module, type(module).__name__)
-            elif not module.training:
+            is_refused = reason[0] != eligibility.GRADIENTS[0]
+            if not is_refused and not module.training:
                 reason = eligibility.GRADIENTS
         if torch.is_grad_enabled():
             tracker.expect_training(module.parameters())
-        result = type(module).forward(module, *args, **kwargs)
+        result = type(module).forward(module, *args, **kwargs)  # A bad call raises here.
+        if is_refused:
+            self._note(module, type(module).__name__)
         self.report.fell_back(*reason)
         return result
 

@@ -307,7 +307,7 @@ def test_multi_head_attention_with_odd_masks(options):
 
 def test_an_elu_of_tiny_values():
     fast = optimize(model := nn.Sequential(nn.Linear(4, 4, bias=False), nn.ELU()).eval())
-    compare(fast, model, X, ours="[linear+elu]")
+    compare(fast, model, X, ours="[linear elu]")
     with torch.no_grad():
         assert_same(fast(X * 1e-6) * 1e6, model(X * 1e-6) * 1e6)
 

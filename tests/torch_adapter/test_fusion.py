@@ -261,7 +261,7 @@ def test_a_graph_answers_as_its_forward_does(body, plans, layouts):
         (nn.Hardswish, "conv+hardswish"),
         (nn.Hardsigmoid, "conv+hardsigmoid"),
         (lambda: nn.ReLU6(inplace=True), "conv+clamp"),
-        (lambda: nn.ELU(0.5), "conv+elu"),
+        (lambda: nn.ELU(0.5), "conv elu"),
         (lambda: nn.LeakyReLU(0.3, inplace=True), "conv+leaky_relu"),
         (lambda: nn.GELU("tanh"), "conv+gelu_tanh"),
         (lambda: nn.Sequential(nn.Dropout(), nn.ReLU(inplace=True)), "conv+relu"),

@@ -90,6 +90,14 @@ def test_each_operation_of_pytorchs_is_named_with_its_reason():
     assert "cut a plan at zero_, because it may write to a tensor" in summary(fast)
 
 
+def test_an_input_that_eager_rejects_leaves_the_share_as_it_was():
+    fast = optimize(nn.Sequential(nn.Conv1d(4, 4, 3), nn.Conv1d(4, 4, 3)).eval())
+    steps(fast, torch.ones(2, 4, 9))
+    with pytest.raises(RuntimeError, match="size"):
+        steps(fast, torch.ones(2, 4, 3))
+    assert stats(fast)["share"] == 1
+
+
 def test_each_capture_has_its_reason():
     (model := TwoLines(lambda m, x: m.a(x) * m.scale).eval()).scale = 2.0
     fast = optimize(model)

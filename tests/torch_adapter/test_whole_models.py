@@ -85,13 +85,21 @@ BODIES = {
     "a view that copies in eager": lambda m, y: (y, y.permute(0, 2, 3, 1).ravel()),
     "like another": lambda m, y: y.mean(1, True).expand_as(y).reshape_as(y) * y,
     "rows": by_channels_last,
+    "spectrum": lambda m, y: torch.fft.irfft2(torch.fft.rfft2(y) * 0.5, y.shape[2:]),
+    "bags": lambda m, y: y + f.embedding_bag(y.argmax(1)[:, 0], m.table.weight)[..., None, None],
+    "whole windows": lambda m, y: (
+        y * f.avg_pool2d(y, y.shape[2:]) + f.max_pool2d(y, (1, y.size(3)))
+    ),
+    "half windows": lambda m, y: f.max_pool2d(m.b(y), (y.size(2) // 2, 3), (2, 1), (0, 1)),
+    "coordinates": lambda m, y: y + torch.linspace(-1, y.size(2), y.size(3)),
 }
 SHAPES = [(2, 3, 9, 12), (2, 3, 14, 11), *[(3, 3, 17 + n, 29 - n) for n in (0, 1, 1, 1, 2, 7)]]
 
 
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
 def test_maps(body):
-    assert not stats(assert_one_plan(Between(body).eval(), SHAPES))["cuts"]
+    found = stats(assert_one_plan(Between(body).eval(), SHAPES))
+    assert not found["cuts"] and len(found["captures"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -99,6 +107,7 @@ def test_maps(body):
     [
         (1, lambda m, y: f.pad(m.up(y), (4, 3), "circular")),
         (1, lambda m, y: f.interpolate(y, scale_factor=2, mode="linear").softmax(2)),
+        (1, lambda m, y: y - f.max_pool1d(y, y.size(2))),
         (3, lambda m, y: m.up(f.avg_pool3d(f.max_pool3d(y, 3, 1, 1), 2))),
         (3, lambda m, y: f.pad(y, (1,) * 6, "replicate") * f.adaptive_avg_pool3d(y, 1)),
     ],
@@ -108,10 +117,35 @@ def test_signals_and_volumes(rank, body):
     assert_one_plan(Between(body, rank).eval(), shapes)
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("channels", [20, 48])
+def test_a_depthwise_transposed_filter_has_a_fast_kernel_in_both_layouts(rank, channels):
+    kind = getattr(nn, f"ConvTranspose{rank}d")
+    model = nn.Sequential(kind(channels, channels, 6, 3, 2, 1, channels), nn.Tanh()).eval()
+    fast = optimize(model)
+    for side in (9, 12, 17, 23):
+        x = torch.randn(2, *[side] * rank, channels).movedim(-1, 1)
+        for given in (x, x.contiguous()):
+            compare(fast, model, given, ours=1)
+    kernels = [
+        getattr(part.value, "implementation", "") for part in current().parts.by_key.values()
+    ]
+    assert all("dw" in name or "brg" in name for name in kernels if "convolution" in name)
+    assert any("convolution" in name for name in kernels)
+
+
 def test_a_network_of_several_resolutions_keeps_its_buckets():
     model = Between(BODIES["down and up"]).eval()
     assert_one_plan(model, [(1, 3, height, 90 - height) for height in range(33, 58)])
     assert len({plan.bound.schedule for plan in plans()}) <= 5
+
+
+def test_elu_keeps_its_digits_beside_larger_values():
+    fast = optimize(model := nn.Sequential(nn.Conv1d(3, 16, 3, bias=False), nn.ELU()).eval())
+    x = torch.randn(2, 3, 40) * torch.tensor([1, 1e-6])[:, None, None]
+    with torch.no_grad():
+        assert_same(fast(x)[1] * 1e6, model(x)[1] * 1e6)
+    assert stats(fast)["plans"] == 1
 
 
 def test_no_result_is_a_view_of_the_arena():
@@ -231,6 +265,12 @@ def test_the_forward_around_other_recurrent_layers_is_captured(layer):
 @pytest.mark.parametrize("shape", [(6, 2, 5), (6, 5), (1, 1, 5)])
 def test_a_recurrent_layer_may_be_the_whole_model(shape):
     compare(optimize(model := nn.LSTM(5, 4).eval()), model, torch.randn(shape), ours="[recurrence]")
+
+
+def test_an_empty_sequence_raises_as_in_eager_and_prints_nothing(capfd):
+    with pytest.raises(RuntimeError, match="sequence length"):
+        steps(optimize(nn.LSTM(5, 4).eval()), torch.randn(0, 2, 5))
+    assert not capfd.readouterr().err
 
 
 def test_packed_sequences_get_pytorchs_answer():

@@ -30,9 +30,6 @@ HUGE = "a value is NaN, infinite or huge"
 _HIGHEST, _LOWEST = 116, 30
 _GAIN = 16  # The most that the magnitudes of one output's weights may add up to.
 _TERMS = 31  # No tensor has more elements.
-# Below this, the absolute error of oneDNN's ELU exceeds 1e-4 of the largest result.
-_FAINT = 2e-3
-_SAMPLE = slice(8)
 
 _LONGEST_CHECKED_ROW = 16384
 # The operands of these say nothing about how large their results are.
@@ -43,12 +40,10 @@ class Check(NamedTuple):
     """What a node's values must satisfy."""
 
     #: Each magnitude lies below this. For a product's weights, the sum for each output does.
-    most: float | None = math.inf
+    most: float = math.inf
     is_summed: bool = False
     #: Whether Winograd's method may run only on small values here.
     is_for_patches: bool = False
-    #: Whether the values must not all be tiny.
-    is_coarse: bool = False
 
 
 def _bits(number: float) -> int:
@@ -136,18 +131,10 @@ def checks_of(graph: Graph) -> dict[Node, Check]:
     checks = dict.fromkeys(_unsure_results(graph), Check()) | _headroom(graph)
     for node in _inputs_of_patches(graph):
         checks[node] = checks.get(node, Check())._replace(is_for_patches=True)
-    for node in graph.nodes:
-        if node.traits.is_coarse:
-            checks[node] = checks.get(node, Check(None))._replace(is_coarse=True)
     return checks
 
 
 def enforce(check: Check, array: NDArray[Any]) -> None:
-    if check.is_coarse and magnitude(array[(_SAMPLE,) * array.ndim]) < _FAINT:  # noqa: SIM102
-        if 0 < magnitude(array) < _FAINT:
-            raise RefusalError("all results of an ELU or its like are tiny")
-    if check.most is None:
-        return
     if not (largest := magnitude(array)) < check.most:
         raise RefusalError(HUGE)
     if check.is_for_patches and largest > MOST_FOR_PATCHES:

@@ -30,7 +30,6 @@ def fill(extent: Dims, depth: Dims, value: float, whole: Tensor, at: Addresses, 
 def enforce(check: nan_checks.Check, extent: Dims, whole: Tensor, at: Addresses, _: Call) -> None:
     """Whole maps are faster to scan. If they are within bounds, so are their true parts."""
     array = array_at(at, whole)
-    if not check.is_coarse:
-        with suppress(RefusalError):
-            return nan_checks.enforce(check, array)
+    with suppress(RefusalError):
+        return nan_checks.enforce(check, array)
     return nan_checks.enforce(check, array[_ALL, _ALL, *map(slice, extent)])

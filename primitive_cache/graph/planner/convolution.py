@@ -107,7 +107,7 @@ def _tiled(b: Binder, family: tiles.Family, options: Any, *tensors: Any) -> list
     cut: list[tiles.Tile] = []
     if not b.is_exact:
         # A model has many filters, so each starts with the fewest tiles.
-        bits = b.fineness(family.name, work) - 1
+        bits = b.fineness(family.name, work, prod(given)) - 1
         slack = costs.ROWS_PER_PASS + int(costs.STEP / costs.of_products(family.products))
         cover = partial(tiles.spans, bits=bits, slack=slack, may_overlap=True, most=_LONGEST_TILE)
         sizes, cut = family.cut(given, cover)
@@ -178,6 +178,9 @@ def _convolved(
     spatial = len(form.window.kernel)
     order = [axis - (spatial + 2 - result.ndim) for axis in channels_last(spatial + 2)]
     order = [axis for axis in order if axis >= 0]
+    is_depthwise = 1 < form.groups == form.in_channels == form.out_channels
+    if is_depthwise and form.output_padding is not None and not x.lanes and x.tensor.is_dense():
+        order, has_tiles = sorted(order), False  # Transposing would take longer than the filter.
     src, addend = (value and a.laid_out(value, order) for value in (x, residual))
     tensors = src, *vectors, addend, (dst := a.temporary(result, order))
     # With a tile's kernel, an exact 1-d one needs no second copy of the weights.

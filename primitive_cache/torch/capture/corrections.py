@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import random
+import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -23,6 +24,7 @@ from primitive_cache.torch.lowering import effects, nodes
 
 #: Dynamo would draw them all before the graph.
 DRAWS = "it draws Python's random numbers"
+_POOL = re.compile("(max|avg)_pool[123]d")
 _CACHED = type(functools.cache(int))
 
 
@@ -74,7 +76,14 @@ class Examples:
     def corrected(self, compute: Callable[[], Any], node: fx.Node) -> Any:
         _require_pythons_number(node)
         target = node.target
-        if nodes.spelling(node) == "max_pool1d":
+        if _POOL.fullmatch(nodes.spelling(node)) and _has_varying_window(node):
+            node.target = functools.partial(_pooled_at_any_size, nodes.spelling(node), target)
+        elif nodes.spelling(node) == "linspace" and not node.kwargs.keys() & {
+            "out",
+            "requires_grad",
+        }:
+            node.target = _spaced
+        elif nodes.spelling(node) == "max_pool1d":
             node.target = _pooled
         elif nodes.spelling(node) in nodes.RECURRENCES:
             node.target = _recurred
@@ -133,6 +142,35 @@ def _decided(argument: fx.Node) -> Any:
     """Attention takes no symbolic flag, such as `is_causal=length > 1`. This guards its value."""
     value = nodes.example(argument)
     return bool(value) if isinstance(value, torch.SymBool) else argument
+
+
+def _has_varying_window(node: fx.Node) -> bool:
+    given = (nodes.example(n) for n in node.all_input_nodes)
+    sizes = (n for value in given for n in (value if isinstance(value, tuple | list) else [value]))
+    return bool(nodes.symbols_of(*map(nodes.size_of, sizes)))
+
+
+def _pooled_at_any_size(name: str, pool: Any, *args: Any, **kwargs: Any) -> Any:
+    """A window that depends on a size, as in a pooling of whole maps, would pin that size."""
+    rest = ("dilation", "ceil_mode", "return_indices") if name[0] == "m" else ("ceil_mode",)
+    names, rank = ("input", "kernel_size", "stride", "padding", *rest), int(name[-2])
+    given = {"padding": 0, "dilation": 1} | dict(zip(names, args, strict=False)) | kwargs
+    if given.get("ceil_mode") or given.get("return_indices"):
+        return pool(*args, **kwargs)
+    if given.get("stride") is None or given["stride"] in ((), []):
+        given["stride"] = given["kernel_size"]
+    x: Any = given["input"]
+    lists: Any = [given[key] for key in ("kernel_size", "stride", "padding", "dilation")]
+    lists = [(list(n) if isinstance(n, tuple | list) else [n]) * rank for n in lists]
+    axes = zip(x.shape[-rank:], *lists, strict=False)
+    counts = [(n + 2 * pad - gap * (size - 1) - 1) // step + 1 for n, size, step, pad, gap in axes]
+    return x.new_empty(*x.shape[:-rank], *counts)
+
+
+def _spaced(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    """`linspace` would pin its numbers."""
+    ends = (nodes.hint_of(start), nodes.hint_of(end))
+    return torch.linspace(*ends, 2, **options).new_empty(steps)
 
 
 def _pooled(*args: Any, **kwargs: Any) -> Any:

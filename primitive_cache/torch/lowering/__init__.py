@@ -38,16 +38,19 @@ def lower(module: fx.GraphModule, inputs: Sequence[Input], report: Report, name:
     graph = partition.lowered()
     partition.coverage.tell(report, name)
     if graph is None:
-        module.recompile()
-        return Lowered(module.forward)
-    return Lowered(fx.GraphModule(module, graph).forward, partition.loader)
+        return Lowered(_function(module, module.graph))
+    return Lowered(_function(module, graph), partition.loader)
+
+
+def _function(module: fx.GraphModule, graph: fx.Graph) -> Callable[..., Any]:
+    """Dynamo's own module would print a traceback for each error of its first call."""
+    return fx.GraphModule(module, graph).forward
 
 
 def refused(module: fx.GraphModule, report: Report, reason: str, cure: str) -> Lowered:
     """Leave a whole graph to PyTorch, and count each of its calls."""
     keep_old_objects(module)
-    module.recompile()
-    function = module.forward
+    function = _function(module, module.graph)
 
     def run(*arguments: Any) -> Any:
         report.fell_back(reason, cure)

@@ -21,7 +21,7 @@ from primitive_cache.torch.lowering.nodes import (
 )
 
 # These write to an argument, though nothing in their names says so.
-_WRITERS = "setitem", "__setitem__", "instance_norm", "embedding_bag", "backward", "setattr"
+_WRITERS = "setitem", "__setitem__", "instance_norm", "backward", "setattr"
 _PRIVATE_WRITER = re.compile("_[^_].*_|__i(?!nvert).*__")
 _TENSORS = "Tensor", "Optional[Tensor]"
 #: `x.data = y` is the first before PyTorch 2.14, and the second from then on.
@@ -82,7 +82,7 @@ def is_pure(node: fx.Node) -> bool:
         return False
     if "batch_norm" in name:
         return name == "batch_norm" and _argument(node, 5, "training") is False
-    if name == "embedding":
+    if name in ("embedding", "embedding_bag") and node.target is getattr(functional, name):
         return _argument(node, 3, "max_norm") is None
     if "dropout" in name or name == "rrelu":
         return bool(storage(node) != storage(node.args[0] if node.args else None))

@@ -11,7 +11,7 @@ from torch import SymInt, Tensor, fx
 from torch.nn import functional
 
 _HOMES = functional, torch, operator, torch.special
-_KERNELS = functional.linear.__module__, torch.linalg.norm.__module__
+_KERNELS = {kernel.__module__ for kernel in (functional.linear, torch.linalg.norm, torch.fft.fft)}
 Symbolic = SymInt | torch.SymBool | torch.SymFloat
 _ATEN = torch.ops.aten
 # PyTorch 2.14 records these properties as operators.

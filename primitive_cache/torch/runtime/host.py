@@ -49,6 +49,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     **{name: _without_options(name) for name in ("exp", "log", "mish", "erf", "sin", "cos")},
     "copy": lambda x, out: out.copy_(x),
     "power": lambda x, _, exponent, out: torch.pow(x, exponent, out=out),
+    "elu": lambda x, alpha, _, out: _ATEN.elu.out(x, alpha, out=out),
     "softplus": _ATEN.softplus.out,
     "sum": lambda x, *axes, out: torch.sum(x, axes, True, out=out),
     "mean": lambda x, *axes, out: torch.mean(x, axes, True, out=out),

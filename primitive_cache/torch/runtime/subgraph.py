@@ -128,7 +128,7 @@ class Subgraph:
         found = []
         for index, packing, check in wanted.each:
             recipe = self._recipes[index]
-            if check and check.most:
+            if check:
                 measure = Recipe(nan_checks.gain if check.is_summed else magnitude, (recipe,))
                 if not state.make(measure, None, tensors) < check.most:
                     return None

@@ -222,10 +222,14 @@ def _transposed(p: Program, d: Convolution) -> None:
 
     oneDNN's deconvolution does the same inside, where a leaking kernel could not be skipped.
     """
-    if d.src.ndim == 3 and d.groups == d.src.shape[1] == d.dst.shape[1]:
+    is_depthwise = d.groups == d.src.shape[1] == d.dst.shape[1]
+    if d.src.ndim == 3 and is_depthwise:
         d = _as_one_row(d)
+    last, free, plain = _layouts(p, d.src.ndim)
+    # Reorders take most of a depthwise filter's time, and are fastest from row-major to blocks.
+    is_row_major = is_depthwise and d.groups > 1 and d.src.is_dense() and d.dst.is_dense()
     weight = _grouped(d.weight, d.groups)
-    dst = reached = p.target(d.dst, channels_last(d.src.ndim))
+    dst = reached = p.target(d.dst, None if is_row_major else channels_last(d.src.ndim))
     for axis, (k, step, dilation, before, _) in enumerate(zip(*d.window, strict=True), start=2):
         end = (d.src.shape[axis] - 1) * step + (k - 1) * dilation + 1 - before
         if dst.shape[axis] >= end + step:  # oneDNN refuses an output with room for a further step.
@@ -241,7 +245,7 @@ def _transposed(p: Program, d: Convolution) -> None:
         )
 
     if reached.size:
-        desc = best(map(chooser, _layouts(p, dst.ndim)))
+        desc = best(map(chooser, (free, last, plain) if is_row_major else (last, free, plain)))
         packed = p.packed(weight, desc.memory_desc(Arg.WEIGHTS)) if d.packed else weight
         p.add(desc, {Arg.DIFF_DST: d.src, Arg.WEIGHTS: packed}, {Arg.DIFF_SRC: reached})
     _finish(p, dst, d.epilogue)
