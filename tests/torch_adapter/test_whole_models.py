@@ -304,3 +304,19 @@ def test_a_custom_operation_that_only_reads_costs_no_copy_of_its_weights():
         fast(x)
     names = [(event.name, event.input_shapes[:1]) for event in profile.events()]
     assert ("aten::clone", [[16, 16]]) not in names and ("aten::select", [[16, 16]]) in names
+
+
+class LateWrite(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Linear(4, 4)
+
+    def forward(self, x):
+        total = f.layer_norm(x, (4,)).sum(1)  # Its length is in no product, so PyTorch has it.
+        y = self.line(total)
+        total.add_(1)
+        return self.line(y) * total
+
+
+def test_a_write_to_a_plans_input_waits_for_the_nodes_before_it():
+    compare(optimize(model := LateWrite().eval()), model, torch.randn(3, 5, 4), ours=2)

@@ -62,7 +62,9 @@ class Members:
         for node, tree in run.items():
             if products and tree and self._takes(node, tree, views):
                 self.ours[node] = tree
-            if node in self.ours or any(source in self.within for source in views.sources(node)):
+            # A write must not overtake a node that reads its target.
+            earlier = self.within if node.meta.get("is_private_write") else views.sources(node)
+            if node in self.ours or any(other in self.within for other in earlier):
                 self.within[node] = None
             else:
                 self.before.append(node)

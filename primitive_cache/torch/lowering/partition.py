@@ -193,8 +193,9 @@ class Partition:
             is_picked = all(name_of(user) == "getitem" for user in node.users)
             return "" if is_picked else "its results are used as one"
         if isinstance(value, Tensor) and not nodes.is_view(node):
-            is_known = dtype_of(node) and self._is_known(*shape_of(node))
-            return "" if is_known and nodes.dense_order(node) is not None else "its result has gaps"
+            if not (dtype_of(node) and self._is_known(*shape_of(node))):
+                return "its result is no plain tensor of known sizes"
+            return "its result is empty or has gaps" if nodes.dense_order(node) is None else ""
         return "" if value is None or dtype_of(node) else "its result is a number"
 
     def _position(self, weight: fx.Node) -> int:
