@@ -32,7 +32,7 @@ class _Links:
     nbytes = _PLAN_BYTES
 
     def __init__(self, key: Any, compile: Compile, supply: Supply) -> None:
-        kind, batch, inputs, weight, states = key
+        kind, batch, inputs, weight, (states, hidden) = key
 
         def tensor(slot: int, *shape: int) -> Tensor:
             return Tensor(shape, dense_strides(shape), "float32", slot)
@@ -40,9 +40,9 @@ class _Links:
         self.most = min(_MOST_STEPS, tiles.round_down(max(_MOST_ROWS // batch, 1), 1))
         self.plans = {}
         for length in (1 << bit for bit in range(self.most.bit_length())):
-            ends = tensor(OUTPUT, length, batch, states[1]), tensor(0, length, batch, inputs)
-            both = (tensor(slot, states[0], batch, states[1]) for slot in (2, 3))
-            d = RecurrentSteps(*ends, tensor(1, *weight), *both, kind)  # type: ignore[call-arg,arg-type]
+            src, dst = tensor(0, length, batch, inputs), tensor(OUTPUT, length, batch, hidden)
+            before, after = (tensor(slot, states, batch, hidden) for slot in (2, 3))
+            d = RecurrentSteps(dst, src, tensor(1, *weight), before, after, kind)
             self.plans[length] = supply.part(d, partial(compile, d, d.dst))
         layouts = {plan.packing.name: plan.packing for plan in self.plans.values() if plan.packing}
         self.packings = Packings(list[Packing](layouts.values()))
