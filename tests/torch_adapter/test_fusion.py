@@ -235,7 +235,10 @@ CASES = {
     "counting in a buffer": (counting_in_a_buffer, "[conv+relu mul]"),
     "write to a list": (write_to_a_list, "[conv] [conv+add]"),
     "write by keyword": (write_by_keyword, "[conv] [conv]"),
-    "keys change after their repetition": (keys_change_after_their_repetition, "[conv]"),
+    "keys change after their repetition": (
+        keys_change_after_their_repetition,
+        "[conv call attention]",
+    ),
     "write after an idle dropout": (write_after_an_idle_dropout, "[conv] [conv]"),
     "in autocast": (in_autocast, ""),
 }

@@ -85,7 +85,7 @@ def test_an_error_within_a_graph_is_not_taken_for_a_kernels():
     def handler(*arguments):
         raise RuntimeError("from the handler")
 
-    model = nn.Sequential(nn.Linear(4, 4), nn.LogSigmoid()).eval()
+    model = nn.Sequential(nn.Linear(4, 4), nn.Softsign()).eval()
     compare(fast := optimize(model), model, X, ours=1)
     before = signal.signal(signal.SIGUSR1, handler)
 

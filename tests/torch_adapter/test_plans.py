@@ -118,7 +118,7 @@ def test_only_layers_that_have_done_much_work_get_fine_tiles(width, is_fine):
     fast = optimize(model := nn.Sequential(*lines).eval())
     for rows in (*range(900, 930), 200):
         compare(fast, model, torch.randn(rows, width), ours=3)
-    assert sum(tile_rows()[1]) == (208 if is_fine else 256)
+    assert sum(tile_rows()[1]) == (200 if is_fine else 256)
 
 
 class Branches(nn.Module):

@@ -142,7 +142,8 @@ def _convolution(a: Walk, o: ops.Convolution, *values: Any) -> Value:
         prod(form.window.kernel + form.window.stride) == 1 and x.shape[2:] == true.shape[2:]
     )
     is_batched = x.tensor.ndim == spatial + 2
-    if spatial > 1 and is_batched and not is_pointwise:
+    has_blocks = spatial == 2 and _suits_blocks(x, form)  # Those have no tiles.
+    if spatial > 1 and is_batched and (has_blocks or not is_pointwise):
         x = a.in_bucket(x)
     elif x.extent and not is_batched:
         x = Value(a.plain(x))
@@ -171,13 +172,13 @@ def _convolved(
         a.fill_border(x, None)
         return _by_patches(a, o, result, x, vectors, residual, is_spent)
     a.fill_border(x, form.window.after if form.output_padding is None else None)
-    has_tiles = varies(result.shape) and (is_pointwise or len(form.window.kernel) == 1)
-    is_blocked = is_planar and (x.lanes or not has_tiles) and _suits_blocks(x, form)
+    is_blocked = is_planar and _suits_blocks(x, form)
     if is_blocked and _has_blocked_kernel(a, o, result, x, vectors, residual):
         return _in_blocks(a, o, result, x, vectors, residual, is_spent)
     spatial = len(form.window.kernel)
     order = [axis - (spatial + 2 - result.ndim) for axis in channels_last(spatial + 2)]
     order = [axis for axis in order if axis >= 0]
+    has_tiles = varies(result.shape) and (is_pointwise or spatial == 1)
     is_depthwise = 1 < form.groups == form.in_channels == form.out_channels
     if is_depthwise and form.output_padding is not None and not x.lanes and x.tensor.is_dense():
         order, has_tiles = sorted(order), False  # Transposing would take longer than the filter.
