@@ -15,7 +15,12 @@ _MODELS = (
     *("resnet50", "dinov2", "whisper", "t5", "cross-encoder", "hifigan"),
 )
 _RIVALS = "onnxruntime", "openvino", "compile"
-_VARIANTS = *_RIVALS, "eager", "layers", "freeze"
+_VARIANTS = (
+    *(*_RIVALS, "eager", "layers", "freeze", "skip_padding", "bfloat16", "int8"),
+    *("onnxruntime-int8", "openvino-default", "ctranslate2-int8"),
+)
+_TEXTS = "minilm", "minilm-sorted", "cross-encoder", "minilm-single"
+_FURTHER = "wavlm", "minilm-sorted", "minilm-even", "e5", "mpnet", "distilbert", "vit"
 
 
 def _run(a: argparse.Namespace) -> None:
@@ -71,14 +76,20 @@ def _run(a: argparse.Namespace) -> None:
         gpu.kernels()
         gpu.convolutions()
     else:
-        from primitive_cache.bench.speed import networks, race
+        from primitive_cache.bench.speed import networks, precisions, race
 
         if a.suite == "examples":
             networks.examples(sizes)
         elif a.suite == "nan-checks":
             networks.nan_checks(sizes, a.model or _MODELS, a.count)
         elif a.suite == "new-sizes":
-            race.new_sizes(sizes, a.model or _MODELS)
+            race.new_sizes(sizes, a.model or _MODELS, a.variant or ["optimize"])
+        elif a.suite == "precisions":
+            precisions.speeds(sizes, a.model or _TEXTS, a.variant or (), a.count)
+        elif a.suite == "accuracy":
+            if not a.sts:
+                raise InputError("accuracy needs --sts FILE")
+            precisions.accuracy(a.sts, a.model or (), a.variant or ())
         elif a.suite == "torch-flatness":
             networks.flatness()
         elif a.suite == "race":
@@ -105,6 +116,8 @@ def main() -> None:
             "zoo",
             "examples",
             "race",
+            "precisions",
+            "accuracy",
             "new-sizes",
             "nan-checks",
             "torch-memory",
@@ -131,7 +144,12 @@ def main() -> None:
         metavar="FILE",
         help="shapes in sweep; repeatable",
     )
-    parser.add_argument("--model", choices=(*_MODELS, "wavlm"), action="append", help="repeatable")
+    parser.add_argument(
+        "--sts", type=Path, metavar="FILE", help="for accuracy: a CSV of two sentences and a score"
+    )
+    parser.add_argument(
+        "--model", choices=(*_MODELS, *_FURTHER), action="append", help="repeatable"
+    )
     parser.add_argument(
         "--only",
         action="append",

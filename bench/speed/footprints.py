@@ -68,6 +68,7 @@ CASES: dict[str, Callable[[int], object]] = {
     "conv_backward 3x3": lambda n: _backward(_x(2, 32, 9, 30 + n), 32, 3),
     "conv_backward 1x1": lambda n: _backward(_x(2, 64, 9, 30 + n), 64, 1),
     "Linear 384 to 1,536": lambda n: pc.Linear(_x(1536, 384))(_x(10 + n, 384)),
+    "Linear in int8": lambda n: pc.Linear(_x(256, 256), precision="int8")(_x(10 + n, 256)),
     "Linear with gelu": lambda n: pc.Linear(_x(64, 64), activation="gelu")(_x(10 + n, 64)),
     "linear": lambda n: pc.linear(_x(10 + n, 384), _x(384, 384)),
     "linear, one row": lambda n: pc.linear(_x(1, 384 + n), _x(384, 384 + n)),

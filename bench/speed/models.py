@@ -112,22 +112,45 @@ def _small_images(sizes: Sizes) -> Iterator[Request]:
         yield (torch.randn(1, 3, *torch.randint(60, 201, (2,)).tolist()),)
 
 
+def _padded(lengths: Tensor) -> Request:
+    mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+    return torch.randint(1000, 20_000, mask.shape) * mask, mask
+
+
 def _sentences(sizes: Sizes, most: int = 32) -> Iterator[Request]:
     """Batches of 1 to `most`, padded to the longest."""
     lengths = sizes["tokens"]
     while lengths:
         count = int(torch.randint(1, most + 1, ()))
-        batch, lengths = torch.tensor(lengths[:count]), lengths[count:]
-        mask = (torch.arange(int(batch.max())) < batch[:, None]).long()
-        yield torch.randint(1000, 20_000, mask.shape) * mask, mask
+        yield _padded(torch.tensor(lengths[:count]))
+        lengths = lengths[count:]
+
+
+def _sorted(sizes: Sizes) -> Iterator[Request]:
+    """Batches of 32 from each 256 sentences in order of length, as sentence-transformers sorts."""
+    lengths = sizes["tokens"]
+    for start in range(0, len(lengths), 256):
+        ordered = sorted(lengths[start : start + 256], reverse=True)
+        yield from (
+            _padded(torch.tensor(ordered[at : at + 32])) for at in range(0, len(ordered), 32)
+        )
+
+
+def _even(sizes: Sizes) -> Iterator[Request]:
+    """Batches of 1 to 32 without padding."""
+    for length in sizes["tokens"]:
+        yield _padded(torch.full((int(torch.randint(1, 33, ())),), length))
+
+
+def _squares(sizes: Sizes) -> Iterator[Request]:
+    while True:
+        yield (torch.randn(1, 3, 224, 224),)
 
 
 def _pairs(sizes: Sizes) -> Iterator[Request]:
     """Eight texts, each as long as four sentences."""
     for lengths in torch.tensor(sizes["tokens"]).split(32)[:-1]:  # type: ignore[no-untyped-call]
-        batch = lengths.view(8, 4).sum(1)
-        mask = (torch.arange(int(batch.max())) < batch[:, None]).long()
-        yield torch.randint(1000, 20_000, mask.shape) * mask, mask
+        yield _padded(lengths.view(8, 4).sum(1))
 
 
 def _utterances(sizes: Sizes) -> Iterator[Request]:
@@ -175,7 +198,7 @@ def _generate(model: Any, prompt: Tensor, continuation: Tensor) -> Any:
 
 
 class Workload(NamedTuple):
-    load: Callable[[], nn.Module]
+    load: Callable[[], Any]
     requests: Callable[[Sizes], Iterator[Request]]
     #: Runs the model on a request.
     answer: Callable[..., Any]
@@ -200,6 +223,8 @@ def _first(model: Any, x: Tensor) -> Any:
 
 _MINILM = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
 _RERANKER = "AutoModelForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2"
+_MPNET, _VIT = "sentence-transformers/all-mpnet-base-v2", "google/vit-base-patch16-224"
+_SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _DECODER = partial(_pretrained, "AutoModelForCausalLM")
 
 #: Photos are halved, but for ResNet-50. Recordings are quartered. LLM tokens are an eighth.
@@ -227,4 +252,11 @@ WORKLOADS = {
     "cross-encoder": Workload(_pretrained(*_RERANKER), _pairs, _embed, 100),
     "hifigan": Workload(_vocoder, _spectrograms, _call, 20),
     "wavlm": Workload(_wavlm, _utterances, _first, 60),
+    "minilm-sorted": Workload(_MINILM, _sorted, _embed, 160),
+    "minilm-even": Workload(_MINILM, _even, _embed, 200),
+    "e5": Workload(_pretrained("AutoModel", "intfloat/e5-small-v2"), _sentences, _embed, 150),
+    "mpnet": Workload(_pretrained("AutoModel", _MPNET), _sentences, _embed, 40),
+    "distilbert": Workload(_pretrained(_RERANKER[0], _SENTIMENT), _sentences, _embed, 60),
+    "vit": Workload(_pretrained("AutoModelForImageClassification", _VIT), _squares, _first, 20),
 }
+EMBEDDERS = "minilm", "e5", "mpnet"

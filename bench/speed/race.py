@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import logging
 import os
@@ -55,10 +54,22 @@ def error(result: Any, expected: Any) -> float:
     return float(np.abs(result - expected).max() / np.abs(expected).max())
 
 
-def _export(name: str, request: Sequence[Any]) -> None:
+def cosines(rows: Any, others: Any) -> Any:
+    lengths = np.linalg.norm(rows, axis=-1) * np.linalg.norm(others, axis=-1)
+    return (rows * others).sum(-1) / lengths
+
+
+def _prepare(name: str, variant: str, sizes: Sizes) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    rivals.export(name, tuple(map(torch.from_numpy, request)))
+    rivals.prepare(name, variant, next(requests(name, sizes)))
+
+
+def prepare(name: str, variants: Sequence[str], sizes: Sizes) -> None:
+    for variant in variants:
+        if not rivals.is_ready(name, variant):
+            with pool(1) as worker:
+                worker.submit(_prepare, name, variant, sizes).result()
 
 
 def _load(name: str, variant: str, folder: str) -> int:
@@ -70,7 +81,7 @@ def _load(name: str, variant: str, folder: str) -> int:
 
 
 def _captures(variant: str) -> int:
-    is_plain = variant in ("eager", "layers", *rivals.SESSIONS)
+    is_plain = variant in ("eager", "layers") or variant not in rivals.IN_PYTORCH
     return 0 if is_plain else private_api.count_graphs()
 
 
@@ -79,15 +90,15 @@ def _answer(name: str, variant: str, turn: Sequence[Any]) -> tuple[list[_Answer]
     for request in turn:
         tensors = list(map(torch.from_numpy, request))
         start = perf_counter()
-        if "answer" not in _served and variant in rivals.SESSIONS:
-            _served["answer"] = rivals.SESSIONS[variant](name)
-        elif "answer" not in _served:
-            rivals.IN_PYTORCH[variant](_served["model"])
-            _served["answer"] = functools.partial(WORKLOADS[name].answer, _served["model"])
+        if "answer" not in _served:
+            _served["answer"] = rivals.answerer(name, variant, _served.get("model"))
         with torch.inference_mode():
             result = _served["answer"](*tensors)
         taken = perf_counter() - start
-        answers.append(_Answer(np.array(result), taken, _captures(variant)))
+        result = np.array(result)
+        if result.ndim == 3 and len(request) == 2:  # Only real positions count.
+            result = result[request[1] > 0]
+        answers.append(_Answer(result, taken, _captures(variant)))
     return answers, peak_rss()
 
 
@@ -99,6 +110,8 @@ class _Runner:
     captures: list[int] = field(default_factory=list)
     peak: int = 0
     error: float = 0.0
+    #: The mean over each result's rows.
+    cosines: list[float] = field(default_factory=list)
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -128,13 +141,25 @@ def _run(name: str, variants: Sequence[str], arrays: list[list[Any]]) -> dict[st
                 runner.times += [answer.seconds for answer in answers]
                 runner.captures += [answer.captures for answer in answers]
                 runner.error = max(runner.error, *map(error, results, expected))
+                runner.cosines += [rows.mean() for rows in map(cosines, results, expected)]
     return runners
 
 
-def _first_and_second(name: str, sizes: Sizes) -> list[tuple[float, float]]:
+def in_turns(
+    name: str, variants: Sequence[str], sizes: Sizes, count: int | None
+) -> tuple[dict[str, _Runner], dict[str, float]]:
+    """Also return each variant's mean time. Errors are beside the first variant."""
+    prepare(name, variants, sizes)
+    arrays = [[tensor.numpy() for tensor in request] for request in requests(name, sizes, count)]
+    runners = _run(name, list(dict.fromkeys(variants)), arrays)
+    is_steady = ~np.diff([runner.captures for runner in runners.values()]).any(axis=0)
+    return runners, {v: float(np.mean(r.times[1:], where=is_steady)) for v, r in runners.items()}
+
+
+def _first_and_second(name: str, variant: str, sizes: Sizes) -> list[tuple[float, float]]:
     """Return the times of both calls, for each later request of a shape that no earlier one had."""
     warnings.simplefilter("ignore")
-    rivals.IN_PYTORCH["optimize"](model := WORKLOADS[name].load())
+    rivals.IN_PYTORCH[variant](model := WORKLOADS[name].load())
     seen, times = set(), list[tuple[float, float]]()
 
     def timed(request: Request) -> float:
@@ -152,15 +177,15 @@ def _first_and_second(name: str, sizes: Sizes) -> list[tuple[float, float]]:
     return times
 
 
-def new_sizes(sizes: Sizes, names: Sequence[str]) -> None:
+def new_sizes(sizes: Sizes, names: Sequence[str], variants: Sequence[str]) -> None:
     rows = []
-    for name in names:
+    for name, variant in itertools.product(names, [v for v in variants if v in rivals.IN_PYTORCH]):
         with pool(1) as worker:
-            times = np.array(worker.submit(_first_and_second, name, sizes).result()).reshape(-1, 2)
+            times = np.array(worker.submit(_first_and_second, name, variant, sizes).result())
         if len(times):
             ratios = times[:, 0].sum() / times[:, 1].sum(), np.median(times[:, 0] / times[:, 1])
-            rows.append((name, str(len(times)), *(f"{ratio:.2f}" for ratio in ratios)))
-    header = "model", "new sizes", "in all", "median"
+            rows.append((name, variant, str(len(times)), *(f"{ratio:.2f}" for ratio in ratios)))
+    header = "model", "variant", "new sizes", "in all", "median"
     show(f"A new size's time over its second call's, after {_SETTLED} requests", header, rows)
 
 
@@ -172,16 +197,8 @@ def race(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: int
     """
     gains: dict[str, dict[str, float]] = {}
     for name in names:
-        arrays = [
-            [tensor.numpy() for tensor in request] for request in requests(name, sizes, count)
-        ]
-        entered = [v for v in variants if not (WORKLOADS[name].generates and v in rivals.EXPORTED)]
-        if set(entered) & set(rivals.EXPORTED) and not rivals.exported(name).exists():
-            with pool(1) as worker:
-                worker.submit(_export, name, arrays[0]).result()
-        runners = _run(name, list(dict.fromkeys(("eager", "optimize", *entered))), arrays)
-        is_steady = ~np.diff([runner.captures for runner in runners.values()]).any(axis=0)
-        means = {v: float(np.mean(r.times[1:], where=is_steady)) for v, r in runners.items()}
+        entered = [variant for variant in variants if rivals.takes(variant, name)]
+        runners, means = in_turns(name, ["eager", "optimize", *entered], sizes, count)
         rows = []
         for variant, r in runners.items():
             gain = gains.setdefault(variant, {})[name] = means[variant] / means["optimize"]
@@ -193,7 +210,7 @@ def race(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: int
             )
             rest = str(r.captures[-1] - r.captures[0]), mebibytes(r.peak), f"{r.error:.0e}"
             rows.append((variant, *speeds, *map(seconds, waits), *rest))
-        show(f"{name}: {len(arrays)} requests", _HEADER, rows)
+        show(f"{name}: {len(r.times)} requests", _HEADER, rows)
     for variant, each in gains.items():
         if variant != "optimize":
             mean = geometric_mean(each.values())

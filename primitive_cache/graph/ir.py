@@ -12,6 +12,7 @@ from primitive_cache.errors import InputError
 from primitive_cache.graph import ops
 from primitive_cache.graph.ops import FUNCTIONS, OPERATIONS, PRODUCTS, Function
 from primitive_cache.ir.activations import Activation
+from primitive_cache.ir.precision import SPEEDS
 from primitive_cache.ir.windows import Window
 from primitive_cache.ops.convolution import Filter, read_filter
 
@@ -33,6 +34,10 @@ class Node:
     dtype: str = "float32"
     #: How a weight is made: see `weights.Recipe`.
     recipe: Any = None
+    #: The axes on which nothing needs the values at padded positions.
+    unneeded: tuple[ops.Positions, ...] = ()
+    #: For an attention that could run on each sequence alone, the number of its mask.
+    mask: int | None = None
 
     def __post_init__(self) -> None:
         self.options = ops.options_of(self.op, self.options)
@@ -128,6 +133,8 @@ def _problem(node: Node, earlier: set[Node], users: Counter[Node]) -> str:
             return f"takes no {source.options.dtype} as its {operand.name}"
     if node.function and node.function.name not in FUNCTIONS:
         return f"names the unknown function {node.function.name!r}"
+    if node.op in PRODUCTS and node.options.precision not in SPEEDS:
+        return f"names the unknown precision {node.options.precision!r}"
     return ""
 
 

@@ -116,6 +116,8 @@ class Select(NamedTuple):
 
 class Linear(NamedTuple):
     activation: Activation | None = None
+    #: That of its products, if it is lower than its tensors' float32.
+    precision: str | None = None
 
 
 class Convolution(NamedTuple):
@@ -123,12 +125,27 @@ class Convolution(NamedTuple):
     activation: Activation | None = None
     #: By how much the padding after each axis exceeds that before it.
     lopsided: Dims | None = None
+    precision: str | None = None
 
 
 class Attention(NamedTuple):
     is_causal: bool
     scale: float | None
     enable_gqa: bool
+
+
+class RaggedAttention(NamedTuple):
+    scale: float | None
+    #: No sequence has more keys.
+    longest: Named
+
+
+class Positions(NamedTuple):
+    """The axes of a batch and of its tokens, in a tensor of some rank. A batch of one has none."""
+
+    rank: int
+    batch: int | None
+    token: int
 
 
 class Binary(NamedTuple):
@@ -250,6 +267,10 @@ def _optional(*names: str) -> tuple[Operand, ...]:
     return tuple(Operand(name, is_optional=True) for name in names)
 
 
+def _indices(*names: str) -> tuple[Operand, ...]:
+    return tuple(Operand(name, INTEGERS) for name in names)
+
+
 def _view(options: Any) -> Operation:
     return Operation(_X, options, Growth.NONE, Nan.KEEPS, names_sizes=True)
 
@@ -286,10 +307,19 @@ OPERATIONS = {
     "attention": Operation(
         (*map(Operand, ("query", "key", "value")), *_optional("mask")), Attention, nan=Nan.UNSURE
     ),
+    # These three take the inputs that `passes/unpadding.py` describes.
+    "unpad": Operation((*_X, *_indices("kept", "places")), Positions, Growth.NONE, Nan.KEEPS),
+    "repad": Operation((*_X, *_indices("places")), Positions, Growth.NONE, Nan.KEEPS),
+    "ragged_attention": Operation(
+        (*map(Operand, ("query", "key", "value")), *_indices("counts")),
+        RaggedAttention,
+        nan=Nan.UNSURE,
+        names_sizes=True,
+    ),
     "cast": Operation(_X, Cast, Growth.NONE, Nan.KEEPS),
     "cat": Operation(_X, Cat, Growth.NONE, Nan.KEEPS, is_variadic=True),
     "pad": Operation(_X, Pad, nan=Nan.KEEPS, names_sizes=True),
-    "embedding": Operation((Operand("table"), Operand("indices", INTEGERS)), nan=Nan.KEEPS),
+    "embedding": Operation((Operand("table"), *_indices("indices")), nan=Nan.KEEPS),
     "update": Operation(
         (Operand("target", is_written=True), Operand("source")),
         Update,

@@ -74,6 +74,8 @@ class Convolution(Descriptor):
     packed: bool = False
     #: The window before it was tightened to these sizes, if the call may come with others.
     asked: Window | None = None
+    #: That of its products, if it is lower than the tensors' float32. The weights are then packed.
+    precision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,7 @@ class Linear(Descriptor):
     weight: Tensor
     epilogue: Epilogue
     packed: bool = False
+    precision: str | None = None
 
 
 @dataclass(frozen=True)

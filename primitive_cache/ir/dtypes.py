@@ -25,6 +25,8 @@ DTYPES = {
     "int32": DType(4, "s32", is_float=False),  # For tables of indices. No operator takes it.
     "int64": DType(8, "s64", is_float=False),  # For the indices of a graph's embeddings.
     "bool": DType(1, "u8", is_float=False),  # For masks.
+    "int8": DType(1, "s8", is_float=False),  # For weights within a plan.
+    "uint8": DType(1, "u8", is_float=False),  # For the rows that those multiply.
 }
 
 

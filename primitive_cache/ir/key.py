@@ -63,11 +63,14 @@ class ConvolutionOptions(NamedTuple):
     packed: bool = False
     #: Whether the result is row-major, and not channels-last.
     row_major: bool = False
+    #: That of a layer's products, if it is lower than float32.
+    precision: str | None = None
 
 
 class LinearOptions(NamedTuple):
     activation: Any = None
     packed: bool = False
+    precision: str | None = None
 
 
 class RecurrenceOptions(NamedTuple):

@@ -13,6 +13,7 @@ from operator import mul
 from typing import Any, NamedTuple
 
 from primitive_cache.ir import descriptors as ds
+from primitive_cache.ir.precision import SPEEDS
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last, coalesce
 from primitive_cache.ir.windows import WIDEST_EDGE, Window, reaches, tighten
 
@@ -177,7 +178,8 @@ def _linear(d: ds.Linear) -> Family | None:
     axes = tuple(range(d.dst.ndim)), d.dst.ndim - 1
     moving = _matrices(*axes, src=d.src, dst=d.dst, residual=d.epilogue.residual)
     fixed = {"weight": d.weight, "epilogue": d.epilogue._replace(residual=None), "packed": d.packed}
-    return _by_rows(ds.Linear, *axes, fixed, moving, 3, d.weight.size) if moving else None
+    fixed["precision"], products = d.precision, d.weight.size // SPEEDS[d.precision]
+    return _by_rows(ds.Linear, *axes, fixed, moving, 3, products) if moving else None
 
 
 def _softmax(d: ds.Softmax) -> Family | None:
@@ -221,6 +223,7 @@ def _convolution(d: ds.Convolution) -> Family | None:
         return None
     rows = {name: t.narrow(0, 0, 1) for name, t in moving.items()}
     bare, groups, is_transposed = d.epilogue._replace(residual=None), d.groups, d.transposed
+    precision = d.precision
     (stride,), (before,), (reach,) = window.stride, window.before, reaches(window)
     products = weight.size // (stride if is_transposed else 1)
     if is_transposed:
@@ -254,11 +257,10 @@ def _convolution(d: ds.Convolution) -> Family | None:
         sizes = ((written,), (read,)) if is_transposed else ((read,), (written,))
         own = tighten(window._replace(before=(before,)), *sizes)
         epilogue = bare._replace(residual=maps.pop("residual", None))
-        return ds.Convolution(
-            maps["dst"], maps["src"], weight, own, groups, epilogue, is_transposed, True
-        )
+        fields = maps["dst"], maps["src"], weight, own, groups, epilogue, is_transposed
+        return ds.Convolution(*fields, packed=True, precision=precision)
 
-    name = repr(("Convolution", weight, window[:4], groups, bare, is_transposed, rows))
+    name = repr(("Convolution", weight, window[:4], groups, bare, is_transposed, precision, rows))
     reads, writes = (rows["src"],), tuple(row for key, row in rows.items() if key != "src")
     return Family(name, *axes, cut, describe, reads, writes, products)
 

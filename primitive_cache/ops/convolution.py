@@ -17,6 +17,7 @@ from primitive_cache.dispatch.rules import Output, rule
 from primitive_cache.errors import InputError
 from primitive_cache.ir.descriptors import Convolution, Descriptor, Epilogue, Fill, WeightGradient
 from primitive_cache.ir.key import ConvolutionOptions, Geometry
+from primitive_cache.ir.precision import for_filter, read_precision
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last
 from primitive_cache.ir.windows import Window, padded, reaches, tighten
 from primitive_cache.ops import reduction
@@ -85,6 +86,9 @@ def _check_channels(src: Dims, weight: Dims, f: Filter) -> None:
         )
 
 
+_UNPACKED = ConvolutionOptions(())[1:]
+
+
 @rule("convolution", "input", "weight", "bias?", "residual?", options=ConvolutionOptions)
 def _convolution(
     output: Output,
@@ -96,6 +100,7 @@ def _convolution(
     activation: Any,
     packed: bool,
     row_major: bool,
+    precision: Any,
 ) -> Descriptor:
     f = read_filter(weight.shape, geometry)
     src = checks.batched("input", input, len(f.window.kernel))
@@ -121,7 +126,10 @@ def _convolution(
     function = None if activation is None else read_activation(activation)
     epilogue = Epilogue(bias, residual and residual.insert(0, missing), function)
     transposed = f.output_padding is not None
-    return Convolution(dst, src, weight, window, f.groups, epilogue, transposed, packed, f.window)
+    may_lower = packed and src.dtype == "float32"
+    lowered = for_filter(read_precision(precision), weight.shape, f.groups) if may_lower else None
+    fields = dst, src, weight, window, f.groups, epilogue, transposed, packed
+    return Convolution(*fields, asked=f.window, precision=lowered)
 
 
 def _gradient(
@@ -165,7 +173,7 @@ def conv1d(
 ) -> Array:
     """Convolve (batch, in, length) with `weight` (out, in / groups, ...)."""
     geometry = 1, stride, padding, dilation, groups, None
-    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
+    return run("convolution", (geometry, *_UNPACKED), (input, weight, bias, None), out)
 
 
 def conv2d(
@@ -181,7 +189,7 @@ def conv2d(
 ) -> Array:
     """Convolve (batch, in, height, width) with `weight` (out, in / groups, ...)."""
     geometry = 2, stride, padding, dilation, groups, None
-    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
+    return run("convolution", (geometry, *_UNPACKED), (input, weight, bias, None), out)
 
 
 def conv3d(
@@ -197,7 +205,7 @@ def conv3d(
 ) -> Array:
     """Convolve (batch, in, depth, height, width) with `weight` (out, in / groups, ...)."""
     geometry = 3, stride, padding, dilation, groups, None
-    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
+    return run("convolution", (geometry, *_UNPACKED), (input, weight, bias, None), out)
 
 
 def conv_transpose1d(
@@ -214,7 +222,7 @@ def conv_transpose1d(
 ) -> Array:
     """The transpose of `conv1d`, with `weight` (in, out / groups, ...)."""
     geometry = 1, stride, padding, dilation, groups, output_padding or 0
-    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
+    return run("convolution", (geometry, *_UNPACKED), (input, weight, bias, None), out)
 
 
 def conv_transpose2d(
@@ -231,7 +239,7 @@ def conv_transpose2d(
 ) -> Array:
     """The transpose of `conv2d`, with `weight` (in, out / groups, ...)."""
     geometry = 2, stride, padding, dilation, groups, output_padding or 0
-    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
+    return run("convolution", (geometry, *_UNPACKED), (input, weight, bias, None), out)
 
 
 def conv_transpose3d(
@@ -248,7 +256,7 @@ def conv_transpose3d(
 ) -> Array:
     """The transpose of `conv3d`, with `weight` (in, out / groups, ...)."""
     geometry = 3, stride, padding, dilation, groups, output_padding or 0
-    return run("convolution", (geometry, None, False, False), (input, weight, bias, None), out)
+    return run("convolution", (geometry, *_UNPACKED), (input, weight, bias, None), out)
 
 
 def conv_backward(

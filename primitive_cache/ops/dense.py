@@ -14,6 +14,7 @@ from primitive_cache.dispatch.rules import Output, rule
 from primitive_cache.errors import InputError
 from primitive_cache.ir.descriptors import Descriptor, Epilogue, Fill, Linear, Matmul
 from primitive_cache.ir.key import LinearOptions
+from primitive_cache.ir.precision import for_linear, read_precision
 from primitive_cache.ir.tensors import Dims, Tensor
 from primitive_cache.ops import layout, reduction
 
@@ -40,12 +41,15 @@ def _linear(
     residual: Tensor | None,
     activation: Any,
     packed: bool,
+    precision: Any,
 ) -> Descriptor:
     shape = _result_shape(src.shape, weight.shape)
     checks.shaped("bias", bias, shape[-1:])
     checks.shaped("residual", residual, shape)
     function = None if activation is None else read_activation(activation)
-    return Linear(output(shape), src, weight, Epilogue(bias, residual, function), packed)
+    may_lower = packed and src.dtype == "float32"
+    lowered = for_linear(read_precision(precision), weight.shape) if may_lower else None
+    return Linear(output(shape), src, weight, Epilogue(bias, residual, function), packed, lowered)
 
 
 @rule("matmul", "input", "other")
@@ -68,7 +72,7 @@ def _matmul(output: Output, input: Tensor, other: Tensor) -> Descriptor:
 
 def linear(input: Array, weight: Array, bias: Array = None, *, out: Array = None) -> Array:
     """Return `input @ weight.T + bias`. For fixed weights, the layer `Linear` is faster."""
-    return run("linear", (None, False), (input, weight, bias, None), out)
+    return run("linear", (None, False, None), (input, weight, bias, None), out)
 
 
 def matmul(input: Array, other: Array, *, out: Array = None) -> Array:

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 
 from numpy import ndarray
 
+from primitive_cache.backends.onednn.backend import usable_precision
 from primitive_cache.caching.context import current
 from primitive_cache.dispatch import arrays, checks, nan, plans
 from primitive_cache.dispatch.arrays import Array
 from primitive_cache.dispatch.call import run_layer
 from primitive_cache.dispatch.weights import LayerOptions, Weights
 from primitive_cache.errors import InputError
-from primitive_cache.ir.key import ConvolutionOptions, Geometry, LinearOptions
+from primitive_cache.ir.key import CPU, ConvolutionOptions, Geometry, LinearOptions
 from primitive_cache.ir.tensors import Dims
 from primitive_cache.ops import dense
 from primitive_cache.ops.convolution import Ints, read_filter
@@ -28,13 +29,18 @@ class Layer(ABC):
     _options_type: ClassVar[type[LayerOptions]]
 
     def __init__(
-        self, weight: Array, bias: Array, activation: ActivationSpec, *geometry: Geometry
+        self,
+        weight: Array,
+        bias: Array,
+        activation: ActivationSpec,
+        *geometry: Geometry,
+        rest: tuple[Any, ...] = (),
     ) -> None:
         activation = checks.plain(activation)
         if activation is not None:
             checks.read_activation(activation)
         # Pickles hold this as it is, so it stays a plain tuple: the first fields of the named one.
-        self._options: tuple[Any, ...] = (*checks.plain(geometry), activation, True)
+        self._options: tuple[Any, ...] = (*checks.plain(geometry), activation, True, *rest)
         self._load(weight, bias)
 
     def __call__(self, input: Array, residual: Array = None, *, out: Array = None) -> Array:
@@ -77,7 +83,9 @@ class Layer(ABC):
     def __repr__(self) -> str:
         weight = self._weights.weight
         activation = f"activation={self._weights.options.activation!r}"
-        return f"<{type(self).__name__} {weight.shape} {weight.dtype}, {activation}>"
+        precision = self._weights.options.precision
+        options = f"{activation}, precision={precision!r}" if precision else activation
+        return f"<{type(self).__name__} {weight.shape} {weight.dtype}, {options}>"
 
     @abstractmethod
     def _outputs(self, weight: Dims, options: Any) -> int:
@@ -89,6 +97,11 @@ class Layer(ABC):
         device = arrays.device_of(weight)
         dtype = plans.check_dtype("weight", weight.dtype, arrays.backend_of(weight))
         options = self._options_type(*self._options)
+        if options.precision and (device != CPU or dtype != "float32"):
+            raise InputError(
+                f"precision={options.precision!r} needs float32 weights on the CPU, "
+                f"not {dtype} on {device}"
+            )
         shape = (self._outputs(weight.shape, options),)
         if bias is not None:
             bias = arrays.adopt("bias", bias)
@@ -113,14 +126,22 @@ def _exposed(array: Array) -> Array:
 
 
 class Linear(Layer):
-    """`linear` with fixed weights of shape (out_features, in_features)."""
+    """`linear` with fixed weights of shape (out_features, in_features).
+
+    With the `precision` "int8" or "bfloat16" it multiplies in that. All arrays stay float32.
+    """
 
     _options_type = LinearOptions
 
     def __init__(
-        self, weight: Array, bias: Array = None, *, activation: ActivationSpec = None
+        self,
+        weight: Array,
+        bias: Array = None,
+        *,
+        activation: ActivationSpec = None,
+        precision: str = "float32",
     ) -> None:
-        super().__init__(weight, bias, activation)
+        super().__init__(weight, bias, activation, rest=(usable_precision(precision),))
 
     def _outputs(self, weight: Dims, options: Any) -> int:
         return dense.out_features(weight)

@@ -2,7 +2,8 @@
 
 from primitive_cache.torch import migrations
 from primitive_cache.torch.api import optimize, repack, stats, summary
+from primitive_cache.torch.comparison import Comparison, compare
 
 migrations.install()
 
-__all__ = ["optimize", "repack", "stats", "summary"]
+__all__ = ["Comparison", "compare", "optimize", "repack", "stats", "summary"]

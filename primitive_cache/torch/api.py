@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from primitive_cache.backends.onednn.backend import OneDnn
+from primitive_cache.backends.onednn.backend import OneDnn, usable_precision
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.caching import context
 from primitive_cache.torch import capture, eligibility, model_copy, stand_in
@@ -33,21 +33,38 @@ _TABLES = nn.Embedding, nn.EmbeddingBag
 _OTHER_PRODUCTS = nn.RNNBase, nn.RNNCellBase, nn.Bilinear
 
 
-def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool = False) -> M:
+def optimize(
+    model: M,
+    *,
+    inplace: bool = False,
+    fuse: bool = True,
+    freeze: bool = False,
+    precision: str = "float32",
+    skip_padding: bool = False,
+) -> M:
     """Return a model that runs on our operators and cache.
 
     It keeps its class, modules and `state_dict`. Calls that we cannot answer exactly as PyTorch
     would, such as those that need gradients, still go to PyTorch. With `fuse`, the first call
     captures the model, which then runs as whole plans. With `freeze`, its original weights
     leave memory for a temporary file.
+
+    With the `precision` "int8" or "bfloat16", its large layers multiply in that. With
+    `skip_padding`, padded positions are not computed, and its results have zeros there.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if skip_padding not in (False, True):
+        raise TypeError(f"skip_padding must be True or False, not {skip_padding!r}")
+    if skip_padding and not fuse:
+        raise ValueError("skip_padding=True needs fuse=True, since only a capture finds the mask")
     library.load()  # A missing library or a bad variable should be an error now, not a slow model.
+    lowered = usable_precision(precision)
     context.current().set_par_size(_PAR_SIZE)
     no_capture = capture.obstacle() if fuse else ""
     fuse = fuse and not no_capture
     model, report = model if inplace else model_copy.clone(model), Report()
+    report.precision, report.skips_padding = lowered, bool(skip_padding)
     repack(model)
     if freeze:
         _freeze(model, report)
@@ -71,6 +88,15 @@ def optimize(model: M, *, inplace: bool = False, fuse: bool = True, freeze: bool
         report.layers[f"captured nothing, because {no_capture}"] = [""]
         if no_capture != TOO_OLD:
             report.warn_of_single_layers(no_capture)
+    if any(map(eligibility.is_quantized, model.modules())):
+        report.warn(
+            "PyTorch has quantized layers of this model, which stay on its kernels: "
+            "optimize the float32 model with precision='int8' instead"
+        )
+    elif lowered and not any(p.dtype is torch.float32 for p in _weights(model)):
+        report.warn(
+            f"precision={lowered!r} needs float32 weights: load it with dtype=torch.float32"
+        )
     cause = left.most_common(1)[0][0] if left else "it has no convolution or linear layer"
     report.warn_if_idle(cause, _cure(cause))
     logging.getLogger("primitive_cache").info("%s", report)
@@ -186,6 +212,12 @@ def _report_of(model: nn.Module) -> Report | str:
         raise ValueError("this model did not come from optimize()")
     report: Report | str = vars(model)[_SUMMARY]
     return report
+
+
+def reports_in(model: nn.Module) -> list[Report]:
+    """Return those of all its optimized parts."""
+    found = (vars(module).get(_SUMMARY) for module in model.modules())
+    return [report for report in found if isinstance(report, Report)]
 
 
 def summary(model: nn.Module) -> str:

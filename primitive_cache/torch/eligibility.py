@@ -61,7 +61,10 @@ def is_stock(function: Any) -> bool:
 def interference() -> tuple[str, str | None] | None:
     """If something casts, traces, transforms or watches the operators, return that and a cure."""
     if torch.is_autocast_enabled("cpu"):
-        return "autocast is on", "call it outside torch.autocast"
+        return (
+            "autocast is on",
+            "call it outside torch.autocast, and pass precision='bfloat16' to optimize",
+        )
     if internals.has_global_hooks():
         return "all modules have a hook", "remove the global hook"
     if has_torch_function_unary(_PLAIN) and not _is_exporting():
@@ -120,6 +123,13 @@ def base_class(module: nn.Module) -> Any:
 def is_only_planned(module: nn.Module) -> bool:
     """Whether plans take a layer that we cannot stand in for."""
     return isinstance(module, ONLY_PLANNED) and not getattr(module, "proj_size", 0)
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Whether `torch.ao` or torchao has quantized a layer."""
+    home, weights = type(module).__module__, module.parameters(recurse=False)
+    is_swapped = home.startswith("torch.ao.nn.") and "quantized" in home
+    return is_swapped or any(type(w).__module__.startswith("torchao.") for w in weights)
 
 
 def has_products(module: nn.Module) -> bool:

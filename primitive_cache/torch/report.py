@@ -23,6 +23,9 @@ class Stats(TypedDict):
     plans: int
     single_layers: int
     winograd_plans: int
+    unpadded_plans: int
+    padding: list[str]
+    precisions: dict[str, list[str]]
     captures: list[str]
     longest_capture_seconds: float
     fallbacks: dict[str, int]
@@ -41,6 +44,13 @@ class Report:
     """
 
     def __init__(self) -> None:
+        #: The options of `optimize` that captures and layers need. None is float32.
+        self.precision: str | None = None
+        self.skips_padding = False
+        #: That of each weight that we have multiplied by, if a lower one was asked for.
+        self.precisions: dict[str, str] = {}
+        #: Why padded positions are computed.
+        self.padding: list[str] = []
         #: The names of modules, by what was done with them.
         self.layers: dict[str, list[str]] = {}
         #: The elements of each matrix or filter, by the name of its parameter.
@@ -59,7 +69,7 @@ class Report:
         #: The reason for each.
         self.captures: list[str] = []
         self.longest_capture = 0.0
-        self.plans = self.winograd_plans = self.layer_calls = 0
+        self.plans = self.winograd_plans = self.unpadded_plans = self.layer_calls = 0
         self.has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,6 +98,13 @@ class Report:
     def compares(self, name: str, is_compared: bool) -> None:
         name = self.first_names.get(name, name)
         (self.compared.add if is_compared else self.compared.discard)(name)
+
+    def multiplies(self, name: str, precision: str | None) -> None:
+        if self.precision:
+            self.precisions[self.first_names.get(name, name)] = precision or "float32"
+
+    def note_padding(self, note: str) -> None:
+        self.padding = list(dict.fromkeys([*self.padding, note]))
 
     def lowered(self, name: str, *counts: Counter[str]) -> None:
         """A module's graphs mostly repeat each other, so the largest count of each kind is kept."""
@@ -157,11 +174,17 @@ class Report:
         for name, keeper in self.keepers.copy().items():
             if keeper:
                 kept.setdefault(keeper, []).append(name)
+        precisions: dict[str, list[str]] = {}
+        for name, precision in self.precisions.copy().items():
+            precisions.setdefault(precision, []).append(name)
         return Stats(
             share=self._share(),
             plans=self.plans,
             single_layers=self.layer_calls,
             winograd_plans=self.winograd_plans,
+            unpadded_plans=self.unpadded_plans,
+            padding=list(self.padding),
+            precisions=precisions,
             captures=list(self.captures),
             longest_capture_seconds=self.longest_capture,
             fallbacks=dict(Counter(self.fallbacks.copy()).most_common()),
@@ -203,6 +226,12 @@ def _lines(s: Stats) -> Iterator[str]:
         yield f"fell back {count:,} times, because {reason}"
     for number, reason in enumerate(captures, 1):
         yield f"made graph {number}, because {reason}"
+    for precision, names in s["precisions"].items():
+        reason = ", since a lower precision would gain nothing" * (precision == "float32")
+        yield f"multiplies in {precision}{reason} {_listed(names)}"
+    if s["unpadded_plans"]:
+        yield f"left padded positions out of {s['unpadded_plans']:,} plans"
+    yield from s["padding"]
     for cut, count in s["cuts"].items():
         yield f"cut a plan at {cut} [{count}]"
     for node, count in s["within_plans"].items():

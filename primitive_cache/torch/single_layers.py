@@ -17,6 +17,7 @@ from primitive_cache.dispatch.weights import LayerOptions, Weights
 from primitive_cache.errors import InputError, RefusalError, UnsupportedError
 from primitive_cache.graph.weights import Recipe
 from primitive_cache.ir.key import ConvolutionOptions, Geometry, LinearOptions
+from primitive_cache.ir.precision import for_filter, for_linear
 from primitive_cache.torch import eligibility, internals, stored
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime.threads import follow_thread_count
@@ -187,15 +188,20 @@ class LayerForward(StandIn):
             array, recipe = array.T, Recipe(np.transpose, (recipe,))
         is_dense = array.transpose(np.argsort(array.strides)).flags.f_contiguous
         bias = None if module.bias is None else arrays.dense_copy(watches[-1].array)
-        options: LayerOptions = LinearOptions(packed=True)
+        options: LayerOptions
         if is_convolution:
-            options = ConvolutionOptions(stamp[-1], packed=True)
+            precision = for_filter(self.report.precision, array.shape, module.groups)
+            options = ConvolutionOptions(stamp[-1], packed=True, precision=precision)
+        else:
+            precision = for_linear(self.report.precision, array.shape) if array.ndim == 2 else None
+            options = LinearOptions(packed=True, precision=precision)
         if is_given and is_dense:
             weights: Weights = _StoredWeights(options, array, bias, recipe)
         else:
             weights = Weights(options, array if is_dense else arrays.dense_copy(array), bias, True)
         row_major = weights.with_options(row_major=True) if is_convolution else weights
         names = {id(tensor): name for name, tensor in module.named_parameters(self.name)}
+        self.report.multiplies(names[id(tensors[0])], precision)
         for watch in watches:
             watch.users.add(self)
         state = _State(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
 from math import prod
 from typing import Any
@@ -25,6 +26,7 @@ from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import tiles
 from primitive_cache.ir.descriptors import Attention, Descriptor, Recurrence
 from primitive_cache.ir.key import CPU
+from primitive_cache.ir.precision import read_precision
 from primitive_cache.ir.tensors import Tensor
 
 _DTYPES = "float32", "bfloat16"
@@ -84,6 +86,22 @@ def compile_exact(
     with forking.native_code():
         lowering.lower(program, descriptor)
         return program.finish(result)
+
+
+def usable_precision(asked: Any) -> str | None:
+    """Return None for float32. Warn the caller's caller if this CPU cannot gain from another."""
+    precision = read_precision(asked)
+    if precision is None or precision in (lib := library.load()).precisions:
+        return precision
+    needed = "AVX2" if precision == "int8" else "AVX512-BF16"
+    cure = ": try precision='int8'" if lib.precisions else ""
+    warnings.warn(
+        f"everything stays in float32, because {precision} is faster only with {needed}, "
+        f"and this CPU has {lib.isa}{cure}",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return None
 
 
 @functools.cache

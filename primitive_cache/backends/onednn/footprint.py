@@ -42,7 +42,13 @@ _KIB = (
 # The binding's own objects, with oneDNN's memory objects.
 _PLAN_BYTES, _STEP_BYTES, _SWEEP_ROW_BYTES = 6 << 10, 4 << 10, 140
 # The code of an activation that needs `exp` or the like is repeated for each register.
-_SHORT_FUNCTIONS = Alg.eltwise_relu, Alg.eltwise_clip, Alg.eltwise_linear, Alg.binary_add
+_SHORT_FUNCTIONS: tuple[Alg, ...] = (
+    Alg.eltwise_relu,
+    Alg.eltwise_clip,
+    Alg.eltwise_linear,
+    Alg.eltwise_abs,
+)
+_SHORT_FUNCTIONS += Alg.binary_add, Alg.binary_mul, Alg.binary_max
 _LONG_FUNCTION_BYTES = 32 << 10
 _WIDEST_PREDICTABLE, _LARGEST_ASSUMED = 3, 48 << 10
 

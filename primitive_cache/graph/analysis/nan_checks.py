@@ -31,6 +31,7 @@ _HIGHEST, _LOWEST = 116, 30
 _GAIN = 16  # The most that the magnitudes of one output's weights may add up to.
 _TERMS = 31  # No tensor has more elements.
 
+_MOST_IN_PADDING = 2.0**20
 _LONGEST_CHECKED_ROW = 16384
 # The operands of these say nothing about how large their results are.
 _RESCALING = "result", "embedding", "recurrence", "softmax", "layer_norm", "rms_norm", "group_norm"
@@ -85,7 +86,8 @@ def _limits(node: Node, bits: int) -> list[tuple[Node | None, int]]:
     if node.op in PRODUCTS:
         x, _, bias, residual = node.inputs
         return [(x, bits - _GAIN - 2), (bias, bits - 2), (residual, bits - 2)]
-    return [(source, bits) for source in node.inputs]
+    is_gather = node.op in ("unpad", "repad")
+    return [(source, bits) for source in node.inputs[: 1 if is_gather else None]]
 
 
 def _headroom(graph: Graph) -> dict[Node, Check]:
@@ -118,6 +120,20 @@ def _unsure_results(graph: Graph) -> list[Node]:
     return leaving
 
 
+def _with_dropped_rows(graph: Graph) -> list[Node]:
+    """Return the values whose padded positions are left out first.
+
+    PyTorch would pass a NaN or an overflow there on to the real positions.
+    """
+    found, later = [], set[Node | None]()
+    for node in graph.nodes:
+        if node.op == "unpad" and (source := node.inputs[0]) not in later:
+            found += [] if _checks_its_input(source) else [source]
+        if node.op == "unpad" or any(n in later for n in node.inputs):
+            later.add(node)
+    return found
+
+
 def _inputs_of_patches(graph: Graph) -> list[Node]:
     before = set(patches_of(graph))
     for node in reversed(graph.nodes):
@@ -129,6 +145,8 @@ def _inputs_of_patches(graph: Graph) -> list[Node]:
 @analysis
 def checks_of(graph: Graph) -> dict[Node, Check]:
     checks = dict.fromkeys(_unsure_results(graph), Check()) | _headroom(graph)
+    for node in _with_dropped_rows(graph):
+        checks[node] = Check(min(checks.get(node, Check()).most, _MOST_IN_PADDING))
     for node in _inputs_of_patches(graph):
         checks[node] = checks.get(node, Check())._replace(is_for_patches=True)
     return checks

@@ -27,6 +27,7 @@ def patches_of(graph: Graph) -> dict[Node, Dims]:
         sizes[node] = prod(weight.shape)
         is_plain = form.output_padding is None and node.options.lopsided is None
         is_free = is_plain and weight.dtype == "float32" and not weight.is_direct
+        is_free = is_free and node.options.precision is None
         if is_free and (patch := winograd.patch_for(weight.shape, form.window, form.groups)):
             patches[node] = patch
     taken = sum(map(sizes.__getitem__, patches))

@@ -34,6 +34,7 @@ def _join(group: list[Node]) -> None:
     recipe = Recipe(_joined, (tuple(b and b.recipe for b in biases), widths))
     bias = Node.weight((sum(widths),), recipe, dtype) if any(biases) else None
     whole = Node("linear", [x[0], weight, bias, None])
+    whole.unneeded = tuple(a for a in group[0].unneeded if all(a in n.unneeded for n in group))
     for node, end, width in zip(group, itertools.accumulate(widths), widths, strict=True):
         node.become(Node("slice", [whole], (-1, end - width, end, 1)))
 

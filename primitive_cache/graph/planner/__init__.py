@@ -14,6 +14,7 @@ from primitive_cache.graph.planner import (  # noqa: F401  They register themsel
     pointwise,
     pooling,
     products,
+    ragged,
     recurrence,
     views,
 )

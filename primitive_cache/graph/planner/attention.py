@@ -17,7 +17,8 @@ from primitive_cache.dispatch.rules import OPERATORS
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.graph import ops
 from primitive_cache.graph.analysis import nan_checks
-from primitive_cache.graph.planner import binder
+from primitive_cache.graph.ir import Graph, analysis
+from primitive_cache.graph.planner import binder, ragged
 from primitive_cache.graph.planner.binder import Binder
 from primitive_cache.graph.planner.layouts import Value, result_of
 from primitive_cache.graph.planner.walk import Walk, plans
@@ -25,12 +26,23 @@ from primitive_cache.ir.tensors import Tensor
 from primitive_cache.ir.tiles import OWN_TILE
 
 _MOST_DIRECT_SCORES = 1 << 18
+_LONGEST_SEQUENCE = 512  # Longer ones always run in blocks.
 _FAR_FROM_OVERFLOW = 1e16  # For the product of a query and a key.
 _BLOCKED_LOSS = 60  # The microseconds that a call in blocks loses, on short inputs.
 
 
+@analysis
+def _has_int8(graph: Graph) -> bool:
+    return any(node.options.precision == "int8" for node in graph.with_op("linear"))
+
+
 @plans("attention")
 def _attention(a: Walk, o: ops.Attention, *values: Value | None) -> Value:
+    # Rounding to int8 magnifies the last bits, so those must not depend on the batch or the cache.
+    if _has_int8(a.graph) and values[3] is None and not o.is_causal:
+        heads = [a.plain(value) for value in values if value]
+        if ragged.suits(heads, o.scale) and (length := heads[0].shape[2]) <= _LONGEST_SEQUENCE:
+            return ragged.attend(a, heads, o.scale, None, length)
     rule, inputs = OPERATORS["attention"], []
     takes: Any = rule.takes
     for at, value in enumerate(values):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -64,8 +63,8 @@ def _described(options: tuple[ops.Convolution, bool], dst: Tensor, *inputs: Any)
     wide, narrow = (dst, src) if is_transposed else (src, dst)
     window = tighten(asked, wide.shape[2:], narrow.shape[2:])
     epilogue = ds.Epilogue(bias, residual, o.activation and activation_of(o.activation))
-    d = ds.Convolution(dst, src, weight, window, form.groups, epilogue, is_transposed, packed=True)
-    return replace(d, asked=asked) if may_leak else d
+    fields = dst, src, weight, window, form.groups, epilogue, is_transposed
+    return ds.Convolution(*fields, True, asked if may_leak else None, o.precision)
 
 
 def _described_in_blocks(options: Any, dst: Tensor, *inputs: Any) -> ds.Descriptor:
@@ -142,7 +141,7 @@ def _convolution(a: Walk, o: ops.Convolution, *values: Any) -> Value:
         prod(form.window.kernel + form.window.stride) == 1 and x.shape[2:] == true.shape[2:]
     )
     is_batched = x.tensor.ndim == spatial + 2
-    has_blocks = spatial == 2 and _suits_blocks(x, form)  # Those have no tiles.
+    has_blocks = spatial == 2 and not o.precision and _suits_blocks(x, form)  # Those have no tiles.
     if spatial > 1 and is_batched and (has_blocks or not is_pointwise):
         x = a.in_bucket(x)
     elif x.extent and not is_batched:
@@ -167,7 +166,7 @@ def _convolved(
     is_spent = (
         bool(residual) and a.is_spent(residual.tensor, x.tensor) and a.is_own(residual.tensor)
     )
-    is_planar = x.tensor.ndim == weight.ndim == 4 and result.dtype == "float32"
+    is_planar = x.tensor.ndim == weight.ndim == 4 and (o.precision or result.dtype) == "float32"
     if is_planar and patch:
         a.fill_border(x, None)
         return _by_patches(a, o, result, x, vectors, residual, is_spent)

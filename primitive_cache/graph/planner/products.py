@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from primitive_cache.backends.onednn import costs
 from primitive_cache.backends.onednn.schedule import Piece
 from primitive_cache.graph import ops
@@ -12,27 +14,30 @@ from primitive_cache.graph.planner.pointwise import activation_of
 from primitive_cache.graph.planner.sizes import varies
 from primitive_cache.graph.planner.walk import Walk, plans
 from primitive_cache.ir import descriptors as ds
-from primitive_cache.ir.activations import Activation
+from primitive_cache.ir.key import LinearOptions
+from primitive_cache.ir.precision import SPEEDS
 from primitive_cache.ir.tensors import Tensor
 
 # The host's product takes up to half as long again as oneDNN's.
 _WORK_FOR_A_PRIMITIVE = 2 * costs.CREATION
+_IN_INT8 = 5  # The primitives of a linear layer.
 
 
 def _described_linear(
-    activation: Activation | None, dst: Tensor, src: Tensor, weight: Tensor, *addends: Tensor
+    o: ops.Linear, dst: Tensor, src: Tensor, weight: Tensor, *addends: Tensor
 ) -> ds.Descriptor:
     bias, residual = addends
-    return ds.Linear(dst, src, weight, ds.Epilogue(bias, residual, activation), packed=True)
+    return ds.Linear(dst, src, weight, ds.Epilogue(bias, residual, o.activation), True, o.precision)
 
 
 @plans("linear")
 def _linear(a: Walk, o: ops.Linear, *values: Value | None) -> Value:
-    inputs = [value and a.dense(a.plain(value)) for value in values]
-    dst = a.like(result_of("linear", (None, True), *inputs))
-    moving, products = (0, 3) if inputs[3] else (0,), inputs[1].size  # type: ignore[union-attr]
-    activation = o.activation and activation_of(o.activation)
-    rows.add(a, _described_linear, activation, [*inputs, dst], moving, core=1, products=products)
+    inputs: list[Any] = [value and a.dense(a.plain(value)) for value in values]
+    dst = a.like(result_of("linear", LinearOptions(packed=True), *inputs))
+    moving, products = (0, 3) if inputs[3] else (0,), inputs[1].size // SPEEDS[o.precision]
+    o = o._replace(activation=o.activation and activation_of(o.activation))
+    costly = {"products": products, "primitives": _IN_INT8 if o.precision == "int8" else 1}
+    rows.add(a, _described_linear, o, [*inputs, dst], moving, core=1, **costly)
     return Value(dst)
 
 

@@ -35,6 +35,8 @@ class Rows(NamedTuple):
     #: A row's microseconds, and the rows that take as long as one more tile.
     cost: float
     slack: int
+    #: Those in one tile.
+    primitives: int
     has_weights: bool
     may_overlap: bool
     may_overrun: bool
@@ -60,7 +62,7 @@ def tiled(b: Binder, r: Rows, *tensors: Any) -> list[Piece]:
         return [b.exact(r.describe, r.options, tensors)]
     spans = [(0, rows)]
     if not b.is_exact and not (r.has_weights and rows <= tiles.OWN_TILE):
-        bits = b.fineness(r.name, r.cost * count * rows, rows) - (not r.has_weights)
+        bits = b.fineness(r.name, r.cost * count * rows / r.primitives, rows) - (not r.has_weights)
         spans = tiles.spans(rows, bits, r.slack, r.may_overlap, r.may_overrun)
     spare = sum([length for _, length in spans]) - rows + (len(spans) - 1) * r.slack
     b.lose(r.cost * spare * count + costs.STEP * (count - 1))
@@ -101,6 +103,7 @@ def prepared(
     moving: Sequence[int] = (0,),
     core: int = 0,
     products: int = 0,
+    primitives: int = 1,
     is_checked: bool = False,
     hosted: tuple[str, Any] | None = None,
 ) -> tuple[Kernel, Rows, list[Any]]:
@@ -120,9 +123,8 @@ def prepared(
     dst = tensors[-1]
     axis = max((at for at, size in enumerate(heads[0].shape) if varies(size)), default=0)
     pitches = tuple(tensors[at].strides[axis] * tensors[at].itemsize for at in moving)
-    r = Rows(
-        "", describe, options, axis, moving, pitches, 0.0, 0, bool(products), False, False, hosted
-    )
+    given = describe, options, axis, moving, pitches
+    r = Rows("", *given, 0.0, 0, primitives, bool(products), False, False, hosted)
     forms = tuple(t and t[:3] for t in r.tile(tensors, 1))
     if varies(forms):
         return _untiled, r, tensors
@@ -132,7 +134,7 @@ def prepared(
     r = r._replace(
         name=sys.intern(repr((describe.__module__, describe.__name__, options, forms))),
         cost=cost,
-        slack=int(costs.STEP / cost) + costs.ROWS_PER_PASS * bool(products),
+        slack=int(primitives * costs.STEP / cost) + costs.ROWS_PER_PASS * bool(products),
         may_overlap=all(t is None or t.slot != dst.slot for t in tensors[:-1]),
     )
     if not varies(dst.shape):

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from primitive_cache.errors import RefusalError
 from primitive_cache.torch import eligibility
 from primitive_cache.torch.lowering import effects, nodes
+from primitive_cache.torch.lowering.padding import mark_padding
 from primitive_cache.torch.lowering.partition import Input, Partition
 from primitive_cache.torch.lowering.passes import PASSES
 from primitive_cache.torch.lowering.passes.rebinding import keep_old_objects
@@ -34,7 +35,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[Input], report: Report, name:
     keep_old_objects(module)
     for rewrite in PASSES:
         rewrite(module.graph)
-    partition = Partition(module.graph, inputs, report)
+    partition = Partition(module.graph, inputs, report, mark_padding(module.graph, report))
     graph = partition.lowered()
     partition.coverage.tell(report, name)
     if graph is None:

@@ -13,9 +13,10 @@ from torch import Tensor, fx, nn
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.errors import RefusalError
 from primitive_cache.graph import passes
-from primitive_cache.graph.ir import Node
-from primitive_cache.graph.ops import INTEGERS, VIEWS
+from primitive_cache.graph.ir import Graph, Node
+from primitive_cache.graph.ops import INTEGERS, PRODUCTS, VIEWS
 from primitive_cache.graph.serialize import text_of
+from primitive_cache.graph.weights import substituted
 from primitive_cache.torch.lowering import effects, exposure, nodes
 from primitive_cache.torch.lowering.converters import (
     RESHAPES,
@@ -37,6 +38,7 @@ from primitive_cache.torch.lowering.nodes import (
     storage,
     symbols_of,
 )
+from primitive_cache.torch.lowering.padding import Padded
 from primitive_cache.torch.lowering.subgraphs import Builder
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime import loader
@@ -75,8 +77,11 @@ def _is_private_write(node: fx.Node) -> bool:
 
 
 class Partition:
-    def __init__(self, graph: fx.Graph, inputs: Sequence[Input], report: Report) -> None:
+    def __init__(
+        self, graph: fx.Graph, inputs: Sequence[Input], report: Report, padded: Padded | None
+    ) -> None:
         self._graph, self._report = graph, report
+        self._padded = padded
         self._written = effects.written_storages(n for n in graph.nodes if not _is_private_write(n))
         self._out = Emitter(self._symbol)
         self.loader = loader.Loader(report)
@@ -162,7 +167,14 @@ class Partition:
         self._keep(node)
 
     def _keep(self, node: fx.Node) -> None:
-        self._out.copy(node)
+        if self._padded and node is self._padded.finder:  # It takes the batch's sizes first.
+            given = (
+                *map(self._out.size, self._padded[1:]),
+                *map(self._out.need, node.all_input_nodes),
+            )
+            self._out.known[node] = self._out.graph.call_function(node.target, given)  # type: ignore[arg-type]
+        else:
+            self._out.copy(node)
         self.coverage.kept(node)
 
     def _may_come_first(self, node: fx.Node) -> bool:
@@ -301,17 +313,21 @@ class Partition:
         builder.state_results(leaving)
         calls, extras = builder.stretches.compiled(leaving)
         inputs = list({node: None for node in builder.nodes.values() if node.op == "input"})
-        fused, notes = passes.fuse([*inputs, *builder.nodes.values(), *results])
+        precision = self._report.precision
+        fused, notes = passes.fuse([*inputs, *builder.nodes.values(), *results], precision)
         self.coverage.fusions += notes
         self.coverage.planned(members.ours)
         for node in builder.stretches.of:
             self.coverage.hosted(node, node.meta.get("refusal", _APART))
+        self._tell_precisions(fused)
+        unpadded = builder.unpadded(fused, *self._padded[1:]) if self._padded else None
         is_exposed = any(node in self._exposed for node in members.ours)
         subgraph = Subgraph(
             text_of(fused.nodes),
             [node.recipe for node in fused.with_op("weight")],
             [node.dtype for node in inputs],
             builder.other_request(),
+            unpadded,
             calls,
             self._original(members, [*extras, *builder.inputs], [*outputs, *leaving]),
             self._report,
@@ -319,11 +335,21 @@ class Partition:
         )
         self._has_plan = True
         sizes = tuple(map(self._out.size, builder.sizes))
-        arguments: Any = self._context, sizes, tuple(map(self._out.need, extras))
+        padding = self._out.known[self._padded.finder] if self._padded and unpadded else None
+        arguments: Any = self._context, sizes, padding, tuple(map(self._out.need, extras))
         arguments += tuple(map(self._out.need, builder.inputs))
         call = self._out.graph.call_function(subgraph, arguments)
         for at, node in enumerate([*outputs, *leaving]):
             self._out.known[node] = self._out.graph.call_function(operator.getitem, (call, at))
+
+    def _tell_precisions(self, graph: Graph) -> None:
+        weights = list(self._given)
+        for node in (node for node in graph.nodes if node.op in PRODUCTS):
+            parts: list[Any] = []
+            substituted(node.inputs[1].recipe, parts.append)
+            for weight in (weights[part.position] for part in parts if type(part) is loader.Given):
+                if example(weight).ndim > 1:
+                    self._report.multiplies(self._names[weight], node.options.precision)
 
     def _original(
         self, members: Members, inputs: list[fx.Node], outputs: list[fx.Node]

@@ -9,8 +9,9 @@ import numpy as np
 from torch import fx
 
 from primitive_cache.graph import ops
-from primitive_cache.graph.ir import Node
+from primitive_cache.graph.ir import Graph, Node
 from primitive_cache.graph.ops import OPERATIONS
+from primitive_cache.graph.passes import unpadding
 from primitive_cache.graph.planner import Request
 from primitive_cache.graph.weights import Recipe
 from primitive_cache.ir.tensors import Tensor
@@ -26,6 +27,7 @@ from primitive_cache.torch.lowering.nodes import (
     symbols_of,
 )
 from primitive_cache.torch.runtime.loader import Call, Given
+from primitive_cache.torch.runtime.subgraph import Unpadded
 from primitive_cache.torch.weights.arrays import as_array
 
 _UNLIKELY = 100_003
@@ -98,6 +100,13 @@ class Builder:
         forms = [Tensor(known(shape), known(strides), "") for shape, strides in given]
         return forms, known(self.sizes)
 
+    def unpadded(self, graph: Graph, size: Any, length: Any) -> Unpadded | None:
+        """Return what makes the graph's versions for a batch of these sizes with padding."""
+        if not unpadding.can_unpad(graph):
+            return None
+        names = self._named((size, length))
+        return Unpadded(graph, names, len(self.sizes), self.other_request())
+
     def _weight(self, fixed: Fixed | Made) -> Node:
         if isinstance(fixed, Made):
             parts = tuple(Recipe(as_array, (self._recipe(node),)) for node in fixed.nodes)
@@ -144,6 +153,7 @@ class Builder:
             return self._input(given)
         if dtype_of(given):
             node.shape, node.dtype = shape_of(given), str(dtype_of(given))
+            node.unneeded, node.mask = given.meta.get("unneeded", ()), given.meta.get("mask")
         return node
 
     def _adopted(self, tree: Node) -> Node:

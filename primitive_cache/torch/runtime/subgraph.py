@@ -14,16 +14,21 @@ from primitive_cache.backends.onednn.plan import address
 from primitive_cache.errors import LargeInputError, RefusalError
 from primitive_cache.graph import entries, serialize
 from primitive_cache.graph.analysis import nan_checks, winograd
+from primitive_cache.graph.ir import Graph
 from primitive_cache.graph.ops import FLOATS, INTEGERS
+from primitive_cache.graph.passes.unpadding import unpadded
 from primitive_cache.graph.planner import Request
 from primitive_cache.graph.weights import Recipe, Wanted
-from primitive_cache.ir.tensors import Dims
+from primitive_cache.ir import tensors
+from primitive_cache.ir.tensors import Dims, dense_strides
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime.host import Host
 from primitive_cache.torch.runtime.loader import Context, State
+from primitive_cache.torch.runtime.padding import Padding
 
 _DTYPES = {name: getattr(torch, name) for name in (*FLOATS, *INTEGERS)}
 _empty = torch.empty_strided
+_INDICES, _UNLIKELY = [("int64", torch.int64)] * 3, 99_991
 _CPU = torch.device("cpu")
 
 
@@ -35,6 +40,26 @@ class Calls(NamedTuple):
     results: Sequence[int]
 
 
+class Unpadded:
+    """The versions of a graph that leave padding out. Each is made when a call first needs it."""
+
+    def __init__(self, graph: Graph, batch: Any, sizes: int, other: Request | None) -> None:
+        """`batch` names its size and length. The count of kept positions follows the `sizes`."""
+        self._graph, self._names = graph, (f"#{sizes}", batch[1])
+        self._texts: dict[tuple[int, ...], str] = {}
+        self.other = other
+        if other:
+            size, length = (other[1][int(n[1:])] if type(n) is str else n for n in batch)
+            shapes = (_UNLIKELY,), (size, length), (size, 2)
+            forms = [tensors.Tensor(shape, dense_strides(shape), "") for shape in shapes]
+            self.other = [*other[0], *forms], (*other[1], _UNLIKELY)
+
+    def text(self, plain: tuple[int, ...]) -> str:
+        if plain not in self._texts:
+            self._texts[plain] = serialize.text_of(unpadded(self._graph, *self._names, plain).nodes)
+        return self._texts[plain]
+
+
 class Subgraph:
     __name__ = "plan"
 
@@ -44,6 +69,7 @@ class Subgraph:
         recipes: Sequence[Recipe],
         dtypes: Sequence[str],
         other: Request | None,
+        unpadded: Unpadded | None,
         calls: Calls,
         original: fx.Graph,
         report: Report,
@@ -52,7 +78,7 @@ class Subgraph:
         """`original` takes the context's symbols and tensors, the extra inputs and the inputs."""
         self._text, self._recipes, self._other = text, recipes, other
         self._dtypes = [(name, _DTYPES.get(name)) for name in dtypes]
-        self._calls, self._graph = calls, original
+        self._unpadded, self._calls, self._graph = unpadded, calls, original
         self._report = report
         self._may_use_winograd = may_use_winograd
 
@@ -61,25 +87,38 @@ class Subgraph:
         return fx.GraphModule(nn.Module(), self._graph).forward
 
     def __call__(
-        self, context: Context, sizes: Dims, extras: tuple[Any, ...], *inputs: Tensor | None
+        self,
+        context: Context,
+        sizes: Dims,
+        padding: Padding | None,
+        extras: tuple[Any, ...],
+        *inputs: Tensor | None,
     ) -> Any:
         try:
-            return self._run(context, sizes, extras, inputs)
+            return self._run(context, sizes, padding, extras, inputs)
         except LargeInputError:
             self._may_use_winograd = False
-            return self(context, sizes, extras, *inputs)
+            return self(context, sizes, padding, extras, *inputs)
         except RefusalError as refusal:
             self._report.refused(str(refusal))
         return self._original(context.symbols, context.tensors, *extras, *inputs)
 
-    def _run(self, context: Context, sizes: Dims, extras: Any, inputs: Any) -> list[Tensor]:
+    def _run(
+        self, context: Context, sizes: Dims, padding: Any, extras: Any, inputs: Any
+    ) -> list[Tensor]:
         if (state := context.state) is None:
             raise RefusalError("its weights are not as they were captured")
-        if (noted := state.notes.get(key := (self, self._may_use_winograd))) is None:
-            noted = state.notes[key] = self._text_for(state, context.tensors), dict[str, Any]()
+        text, dtypes, other = self._text, self._dtypes, self._other
+        if is_unpadded := padding is not None and bool(padding.indices):
+            assert self._unpadded is not None
+            text, other = self._unpadded.text(padding.plain), self._unpadded.other
+            inputs, dtypes = (*inputs, *padding.indices), dtypes + _INDICES
+            sizes = (*sizes, padding.indices[0].numel())
+        if (noted := state.notes.get(key := (self, text, self._may_use_winograd))) is None:
+            noted = state.notes[key] = self._settled(text, state, context.tensors), dict[str, Any]()
         text, weights = noted
         options, addresses = [text, sizes], []
-        for x, (name, dtype) in zip(inputs, self._dtypes, strict=True):
+        for x, (name, dtype) in zip(inputs, dtypes, strict=True):
             if x is None:
                 options.append(None)
             elif x.dtype is dtype:
@@ -89,7 +128,7 @@ class Subgraph:
                 raise RefusalError("an input has another dtype than Dynamo foretold")
         if not all(addresses):
             raise RefusalError("an input is empty")
-        entry = entries.find(tuple(options), self._other)
+        entry = entries.find(tuple(options), other)
         wanted = entry.plan.bound.wanted
         if wanted.name not in weights:
             weights[wanted.name] = self._addresses(wanted, state, context.tensors)
@@ -104,13 +143,14 @@ class Subgraph:
         entry.run(addresses, packed, Host(self._calls.functions, values), context.lease)
         results += map(values.__getitem__, self._calls.results)
         self._report.plans += 1
+        self._report.unpadded_plans += is_unpadded
         if entry.plan.bound.patched:
             self._report.winograd_plans += 1
         return results
 
-    def _text_for(self, state: State, tensors: Sequence[Tensor]) -> str:
+    def _settled(self, text: str, state: State, tensors: Sequence[Tensor]) -> str:
         """Rule Winograd's method out for each filter whose bias would not hide its rounding."""
-        graph = serialize.graph_of(self._text)
+        graph = serialize.graph_of(text)
         recipes = dict(zip(graph.with_op("weight"), self._recipes, strict=True))
         direct = [node.inputs[1] for node in graph.with_op("convolution")]
         if self._may_use_winograd:
@@ -119,7 +159,7 @@ class Subgraph:
                 weight, bias = map(recipes.get, node.inputs[1:3])
                 if not state.make(Recipe(winograd.hides_rounding, (weight, bias)), None, tensors):
                     direct.append(node.inputs[1])
-        return serialize.with_direct(graph, direct) if direct else self._text
+        return serialize.with_direct(graph, direct) if direct else text
 
     def _addresses(
         self, wanted: Wanted, state: State, tensors: Sequence[Tensor]

@@ -118,6 +118,7 @@ class Alg(IntEnum):
     resampling_nearest = 196592
     resampling_linear = 196593
     reduction_max = 196594
+    reduction_min = 196595
     reduction_sum = 196596
     reduction_mean = 196598
     softmax_accurate = 196608

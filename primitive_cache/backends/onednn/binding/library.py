@@ -90,6 +90,18 @@ class Library:
         return 16 if isa.startswith(("avx512", "avx10")) else 8 if isa.startswith("avx") else 4
 
     @property
+    def has_vnni(self) -> bool:
+        """Whether products of bytes are added up in 32 bits at once."""
+        return self.lanes > 4 and self.isa not in ("avx", "avx2", "avx512_core")
+
+    @functools.cached_property
+    def precisions(self) -> tuple[str, ...]:
+        """Those in which this CPU multiplies faster than in float32."""
+        has_bytes = self.lanes > 4 and self.isa != "avx"
+        has_halves = self.lanes == 16 and self.isa not in ("avx512_core", "avx512_core_vnni")
+        return ("int8",) * has_bytes + ("bfloat16",) * has_halves
+
+    @property
     def own_cache_capacity(self) -> int:
         capacity = c_int()
         self.call("get_primitive_cache_capacity", byref(capacity))

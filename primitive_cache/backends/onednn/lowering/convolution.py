@@ -40,6 +40,11 @@ def _grouped(weight: Tensor, groups: int) -> Tensor:
     return weight.split(0, groups) if groups > 1 else weight
 
 
+def _as_read(d: Convolution) -> Tensor:
+    """Return the weights in the dtype of the input, to which packing rounds them."""
+    return d.weight._replace(dtype=d.src.dtype)
+
+
 def _layouts(p: Program, ndim: int) -> list[Layout]:
     """Return the ways to lay out feature maps: channels-last, oneDNN's pick, row-major."""
     return [
@@ -163,7 +168,7 @@ def _with_padding(p: Program, src: Tensor, like: Tensor, window: Window) -> Tens
 def _forward(
     p: Program, d: Convolution, layout: Layout, is_blocked: bool, may_leak: bool = False
 ) -> PrimitiveDesc:
-    weight = p.any_layout(_grouped(d.weight, d.groups))
+    weight = p.any_layout(_grouped(_as_read(d), d.groups))
     desc = PrimitiveDesc(
         p.lib,
         "convolution_forward",
@@ -173,7 +178,7 @@ def _forward(
         *geometry(d.window),
         post_ops=post_ops(p, d.epilogue),
     )
-    return quirks.for_convolution(desc, d.src, d.weight, d.window, is_blocked, may_leak)
+    return quirks.for_convolution(desc, d.src, _as_read(d), d.window, is_blocked, may_leak)
 
 
 def _direct(p: Program, d: Convolution, may_leak: bool) -> PrimitiveDesc | None:
@@ -238,10 +243,11 @@ def _transposed(p: Program, d: Convolution) -> None:
         p.fill(dst, 0)
 
     def chooser(layout: Layout) -> Chooser:
-        args = layout(reached), p.any_layout(weight), layout(d.src), *geometry(d.window), None
+        weights = p.any_layout(_grouped(_as_read(d), d.groups))
+        args = layout(reached), weights, layout(d.src), *geometry(d.window), None
         kind = "convolution_backward_data", Alg.convolution_direct
         return lambda: quirks.for_convolution(
-            PrimitiveDesc(p.lib, *kind, *args), reached, d.weight, d.window
+            PrimitiveDesc(p.lib, *kind, *args), reached, _as_read(d), d.window
         )
 
     if reached.size:

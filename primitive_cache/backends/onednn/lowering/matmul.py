@@ -92,15 +92,16 @@ def linear(p: Program, d: Linear) -> None:
         add_product(p, desc, src, weights, dst, with_row if desc.kind == "matmul" else after)
 
     if d.packed and inputs:
-        usual = usual_layout(p.lib, weight.shape, weight.dtype)
-        is_many = rows >= _MANY_ROWS and weight.dtype == "float32"
+        usual = usual_layout(p.lib, weight.shape, src.dtype)
+        is_many = rows >= _MANY_ROWS and src.dtype == "float32"
         if is_many and (layout := _matmul_layout(p.lib, weight.shape)):
             with suppress(UnsupportedError):
                 desc = _product(p, src, layout, dst, with_row)
                 if desc.implementation.startswith("brg"):
                     return add(desc, p.packed(weight, usual)._replace(layout=layout))
         choose = functools.partial(inner_product, p, src, dst=dst, epilogue=after)
-        desc = best([lambda: choose(usual), lambda: choose(p.any_layout(weight))])
+        read = weight._replace(dtype=src.dtype)
+        desc = best([lambda: choose(usual), lambda: choose(p.any_layout(read))])
         layout = usual if desc.takes(Arg.WEIGHTS, usual) else desc.memory_desc(Arg.WEIGHTS)
         return add(desc, p.packed(weight, layout))
     if rows <= _FEW_ROWS and weight.is_dense():

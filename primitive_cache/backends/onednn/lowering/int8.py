@@ -1,0 +1,188 @@
+"""Linear layers in int8, with a scale for each row of the input and for each output's weights.
+
+A few large values would take up a row's range. So rows and weights are both multiplied by a block
+diagonal Hadamard matrix first, which spreads such values and leaves their products as they were
+(Ashkboos et al., 2024). That needs no calibration, and no row depends on another.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primitive_cache import forking
+from primitive_cache.backends.assembly import ALIGNMENT
+from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Prop
+from primitive_cache.backends.onednn.binding.library import Library
+from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
+from primitive_cache.backends.onednn.binding.primitive_desc import (
+    PostOp,
+    PrimitiveDesc,
+    post_op_operand,
+)
+from primitive_cache.backends.onednn.lowering import quirks
+from primitive_cache.backends.onednn.lowering.pointwise import eltwise
+from primitive_cache.backends.onednn.plan import Buffer
+from primitive_cache.backends.onednn.program import Packed, Program, WeightLayout
+from primitive_cache.errors import UnsupportedError
+from primitive_cache.ir.descriptors import Epilogue, Linear
+from primitive_cache.ir.tensors import Dims, Tensor, channels_last, dense_strides
+
+_BLOCK = 16
+_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 4) / 4
+# A row's bytes are `_ZERO + _SPAN * value / width`, where its width is twice its largest magnitude.
+_ZERO, _SPAN = 128.0, 254.0
+_LARGEST, _TINY = float(np.finfo(np.float32).max), 1e-37
+_TYPICAL_ROWS = 64
+_ROUNDED_AT_ONCE = 1 << 18  # Weights. Their temporaries then stay in the CPU's caches.
+
+#: A post-op, with its operand or its parameters.
+_After = tuple[Alg, Tensor | Buffer] | tuple[Alg, float, float]
+
+
+def _matrix(shape: Dims, dtype: str = "float32") -> Tensor:
+    return Tensor(shape, dense_strides(shape), dtype)
+
+
+def _desc(p: Program, kind: str, *args: Any, after: list[_After]) -> PrimitiveDesc:
+    chain: list[PostOp] = [(op[0], p.buffer(op[1]).layout) if len(op) == 2 else op for op in after]
+    layouts = [p.layout(arg) if isinstance(arg, Tensor) else arg for arg in args]
+    return PrimitiveDesc(p.lib, kind, *layouts, post_ops=chain)
+
+
+def _operands(after: list[_After]) -> dict[int, Any]:
+    return {post_op_operand(at): op[1] for at, op in enumerate(after) if len(op) == 2}
+
+
+def _rounded(p: Program, src: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rotated rows as unsigned bytes, and their widths.
+
+    The clamp turns NaN and infinity into the largest numbers. Such a row's width is infinite and
+    its bytes stand for 0, so all its results are NaN.
+    """
+    if spare := -src.shape[1] % _BLOCK:
+        p.pad(src, src := p.temporary(src.narrow(1, 0, src.shape[1] + spare)), 1, 0)
+    rotated, rounded = p.temporary(src), p.temporary(src._replace(dtype="uint8"))
+    highest, widths = (p.temporary(src.narrow(1, 0, 1)) for _ in range(2))
+
+    left, result = (t.like((t.size // _BLOCK, _BLOCK)) for t in (src, rotated))
+    right = p.constant(_HADAMARD, "float32")
+    clamp: list[_After] = [(Alg.eltwise_clip, -_LARGEST, _LARGEST)]
+    desc = _desc(p, "matmul", left, right, None, result, after=clamp)
+    p.add(desc, {Arg.SRC: left, Arg.WEIGHTS: right}, {Arg.DST: result})
+
+    widening: list[_After] = [(Alg.eltwise_abs, 0.0, 0.0), (Alg.binary_max, highest)]
+    widening.append((Alg.eltwise_linear, 2.0, _TINY))
+    for kind, dst, after in (Alg.reduction_max, highest, []), (Alg.reduction_min, widths, widening):
+        desc = _desc(p, "reduction", kind, rotated, dst, 0.0, 0.0, after=after)
+        p.add(desc, {Arg.SRC: rotated, **_operands(after)}, {Arg.DST: dst})
+
+    scaling: list[_After] = [(Alg.eltwise_linear, _SPAN, _ZERO)]
+    desc = _desc(p, "binary", Alg.binary_div, rotated, widths, rounded, after=scaling)
+    p.add(desc, {Arg.SRC: rotated, Arg.SRC_1: widths}, {Arg.DST: rounded})
+    return rounded, widths
+
+
+def linear(p: Program, d: Linear) -> None:
+    outputs, inputs = d.weight.shape
+    rows = d.dst.size // outputs
+    dst = p.target(d.dst).like((rows, outputs))
+    src, widths = _rounded(p, p.source(d.src).like((rows, inputs)))
+    bias, residual, activation = d.epilogue
+    epilogue = Epilogue(bias and p.source(bias), residual and p.source(residual), activation)
+    try:
+        _by_matmul(p, d.weight, src, widths, epilogue, dst)
+    except UnsupportedError:
+        _by_convolution(p, d.weight, src, widths, epilogue, dst)
+
+
+def _finishing(scales: Buffer, epilogue: Epilogue, dst: Tensor) -> list[_After]:
+    """Return the post-ops that follow the rows' widths."""
+    bias, residual, activation = epilogue
+    addends = bias and bias.like(scales.layout.shape), residual and residual.like(dst.shape)
+    sums: list[_After] = [(Alg.binary_add, addend) for addend in addends if addend]
+    return [(Alg.binary_mul, scales), *sums, *([eltwise(activation)] if activation else [])]
+
+
+@functools.lru_cache(64)
+def _matmul_layout(lib: Library, inputs: int, outputs: int) -> MemoryDesc:
+    p, weight = Program(lib), _matrix((1, inputs, outputs), "int8")
+    src, dst = _matrix((1, _TYPICAL_ROWS, inputs), "uint8"), _matrix((1, _TYPICAL_ROWS, outputs))
+    desc = _desc(p, "matmul", src, p.any_layout(weight), None, dst, after=[])
+    return desc.memory_desc(Arg.WEIGHTS)
+
+
+def _by_matmul(
+    p: Program, weight: Tensor, src: Tensor, widths: Tensor, epilogue: Epilogue, dst: Tensor
+) -> None:
+    """A scale for each row is fast only as the post-op of a matmul with three axes."""
+    inputs, outputs = src.shape[1], dst.shape[1]
+    src, widths, dst = (t.like((1, *t.shape)) for t in (src, widths, dst))
+    form = _matrix((1, outputs, inputs), "int8").swap(1, 2)
+    packing = _Rounded(p.lib, form, _matmul_layout(p.lib, inputs, outputs), weight.shape)
+    shifts, scales = (packing.vector(weight, at, (1, 1, outputs)) for at in range(2))
+    after: list[_After] = [(Alg.binary_mul, widths), *_finishing(scales, epilogue, dst)]
+    desc = _desc(p, "matmul", src, packing.layout, shifts.layout, dst, after=after)
+    if not desc.implementation.startswith("brg"):
+        raise UnsupportedError("oneDNN has no fast matmul of bytes here")
+    packed = p.packed(weight, packing.layout, packing)
+    operands = {Arg.SRC: src, Arg.WEIGHTS: packed, Arg.BIAS: shifts, **_operands(after)}
+    p.add(desc, operands, {Arg.DST: dst})
+
+
+def _by_convolution(
+    p: Program, weight: Tensor, src: Tensor, widths: Tensor, epilogue: Epilogue, dst: Tensor
+) -> None:
+    """With AVX2, only a 1x1 convolution is fast. The scales then take a pass of their own."""
+    (rows, inputs), outputs = src.shape, dst.shape[1]
+    signal, result = (t.like((1, t.shape[1], rows), channels_last(3)) for t in (src, dst))
+    form = _matrix((outputs, inputs, 1), "int8")
+    kind = "convolution_forward", Prop.forward_inference, Alg.convolution_direct
+    tensors = signal, p.any_layout(form), _matrix((outputs,)), result
+    desc = quirks.without_leaks(_desc(p, *kind, *tensors, (1,), (0,), (0,), (0,), after=[]))
+    packing = _Rounded(p.lib, form, desc.memory_desc(Arg.WEIGHTS), weight.shape)
+    packed, shifts = (
+        p.packed(weight, packing.layout, packing),
+        packing.vector(weight, 0, (outputs,)),
+    )
+    p.add(desc, {Arg.SRC: signal, Arg.WEIGHTS: packed, Arg.BIAS: shifts}, {Arg.DST: result})
+    after = _finishing(packing.vector(weight, 1, (1, outputs)), epilogue, dst)
+    desc = _desc(p, "binary", Alg.binary_mul, dst, widths, dst, after=after)
+    p.add(desc, {Arg.SRC: dst, Arg.SRC_1: widths, **_operands(after)}, {Arg.DST: dst})
+
+
+class _Rounded(WeightLayout):
+    """Rotated weights as bytes. Two vectors follow: what undoes the rows' zero, and the scales."""
+
+    def __init__(self, lib: Library, form: Tensor, layout: MemoryDesc, shape: Dims) -> None:
+        super().__init__(lib, form, layout)
+        start, pitch = (n + -n % ALIGNMENT for n in (layout.nbytes, 4 * shape[0]))
+        self._starts, self.nbytes = (start, start + pitch), start + 2 * pitch
+        self.name = f"int8{shape}{self.name}"
+
+    def vector(self, weight: Tensor, position: int, shape: Dims) -> Buffer:
+        layout = MemoryDesc.strided(self._lib, _matrix(shape))
+        return Buffer(layout, weight.slot, self._starts[position])
+
+    def pack(self, weight: NDArray[Any]) -> Packed:
+        outputs, inputs = weight.shape
+        rounded = np.empty((outputs, self.weight.size // outputs), np.int8)
+        scales, step = np.empty(outputs, np.float32), max(_ROUNDED_AT_ONCE // inputs, 1)
+        most = (
+            127 if self._lib.has_vnni else 63
+        )  # Without VNNI, pairs of products must fit 16 bits.
+        for start in range(0, outputs, step):
+            part = np.pad(weight[start : start + step], ((0, 0), (0, -inputs % _BLOCK)))
+            with np.errstate(all="ignore"), forking.native_code():  # BLAS has locks of its own.
+                part = (part.reshape(-1, _BLOCK) @ _HADAMARD).reshape(part.shape)
+                units = np.maximum(np.abs(part).max(1) / most, _TINY)
+                part = np.rint(part / units[:, None])
+            part[~np.isfinite(units)] = 0
+            rounded[start : start + step], scales[start : start + step] = part, units / _SPAN
+        packed = super().pack(rounded)
+        for start, vector in zip(self._starts, (-_ZERO * rounded.sum(1), scales), strict=True):
+            packed.array[start : start + 4 * outputs].view(np.float32)[:] = vector
+        return packed
