@@ -169,6 +169,7 @@ def test_the_docs_name_every_public_name_and_their_links_lead_somewhere():
         "docs/cache.md",
         "docs/operators.md",
         "docs/policies.md",
+        "docs/precision.md",
         "docs/pytorch.md",
         "docs/tables.md",
     ],

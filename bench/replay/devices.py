@@ -80,7 +80,8 @@ class _Graph:
             given[at] = address(array)
         lease, weights = Lease(), inputs[:1] * len(plan.bound.wanted.each)
         with suppress(RefusalError):  # Ones may grow huge, or make flat rows.
-            plan.bound.schedule.run(given, weights, Call(_AbsentHost(), plan.actions), lease)
+            call = Call(_AbsentHost(), plan.actions)
+            plan.bound.schedule.run(given, weights, plan.further, call, lease)
         lease.end()
 
 

@@ -19,8 +19,17 @@ _VARIANTS = (
     *(*_RIVALS, "eager", "layers", "freeze", "skip_padding", "bfloat16", "int8"),
     *("onnxruntime-int8", "openvino-default", "ctranslate2-int8"),
 )
-_TEXTS = "minilm", "minilm-sorted", "cross-encoder", "minilm-single"
-_FURTHER = "wavlm", "minilm-sorted", "minilm-even", "e5", "mpnet", "distilbert", "vit"
+_TEXTS = "minilm-mixed", "minilm", "minilm-sorted", "cross-encoder", "minilm-single"
+_FURTHER = (
+    "wavlm",
+    "minilm-mixed",
+    "minilm-sorted",
+    "minilm-even",
+    "e5",
+    "mpnet",
+    "distilbert",
+    "vit",
+)
 
 
 def _run(a: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from random import Random
 from typing import Any, NamedTuple
 
 import torch
@@ -117,9 +118,14 @@ def _padded(lengths: Tensor) -> Request:
     return torch.randint(1000, 20_000, mask.shape) * mask, mask
 
 
-def _sentences(sizes: Sizes, most: int = 32) -> Iterator[Request]:
+def _shuffled(sizes: Sizes) -> list[int]:
+    """A data set keeps similar sentences together. A server gets them mixed."""
+    return Random(0).sample(lengths := sizes["tokens"], len(lengths))
+
+
+def _sentences(sizes: Sizes, most: int = 32, is_mixed: bool = False) -> Iterator[Request]:
     """Batches of 1 to `most`, padded to the longest."""
-    lengths = sizes["tokens"]
+    lengths = _shuffled(sizes) if is_mixed else sizes["tokens"]
     while lengths:
         count = int(torch.randint(1, most + 1, ()))
         yield _padded(torch.tensor(lengths[:count]))
@@ -127,10 +133,10 @@ def _sentences(sizes: Sizes, most: int = 32) -> Iterator[Request]:
 
 
 def _sorted(sizes: Sizes) -> Iterator[Request]:
-    """Batches of 32 from each 256 sentences in order of length, as sentence-transformers sorts."""
-    lengths = sizes["tokens"]
-    for start in range(0, len(lengths), 256):
-        ordered = sorted(lengths[start : start + 256], reverse=True)
+    """Batches of 32 from each 128 sentences in order of length, as sentence-transformers sorts."""
+    lengths = _shuffled(sizes)
+    for start in range(0, len(lengths), 128):
+        ordered = sorted(lengths[start : start + 128], reverse=True)
         yield from (
             _padded(torch.tensor(ordered[at : at + 32])) for at in range(0, len(ordered), 32)
         )
@@ -225,6 +231,7 @@ _MINILM = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
 _RERANKER = "AutoModelForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2"
 _MPNET, _VIT = "sentence-transformers/all-mpnet-base-v2", "google/vit-base-patch16-224"
 _SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_MIXED = partial(_sentences, is_mixed=True)
 _DECODER = partial(_pretrained, "AutoModelForCausalLM")
 
 #: Photos are halved, but for ResNet-50. Recordings are quartered. LLM tokens are an eighth.
@@ -252,11 +259,12 @@ WORKLOADS = {
     "cross-encoder": Workload(_pretrained(*_RERANKER), _pairs, _embed, 100),
     "hifigan": Workload(_vocoder, _spectrograms, _call, 20),
     "wavlm": Workload(_wavlm, _utterances, _first, 60),
-    "minilm-sorted": Workload(_MINILM, _sorted, _embed, 160),
+    "minilm-mixed": Workload(_MINILM, _MIXED, _embed, 300),
+    "minilm-sorted": Workload(_MINILM, _sorted, _embed, 100),
     "minilm-even": Workload(_MINILM, _even, _embed, 200),
-    "e5": Workload(_pretrained("AutoModel", "intfloat/e5-small-v2"), _sentences, _embed, 150),
-    "mpnet": Workload(_pretrained("AutoModel", _MPNET), _sentences, _embed, 40),
-    "distilbert": Workload(_pretrained(_RERANKER[0], _SENTIMENT), _sentences, _embed, 60),
+    "e5": Workload(_pretrained("AutoModel", "intfloat/e5-small-v2"), _MIXED, _embed, 150),
+    "mpnet": Workload(_pretrained("AutoModel", _MPNET), _MIXED, _embed, 40),
+    "distilbert": Workload(_pretrained(_RERANKER[0], _SENTIMENT), _MIXED, _embed, 40),
     "vit": Workload(_pretrained("AutoModelForImageClassification", _VIT), _squares, _first, 20),
 }
 EMBEDDERS = "minilm", "e5", "mpnet"

@@ -67,7 +67,7 @@ def _pairs(path: Path) -> tuple[list[str], Any]:
 def _answers(name: str, variant: str, texts: list[str]) -> Any:
     """Return each text's mean embedding, or else its logits."""
     warnings.simplefilter("ignore")
-    model, answers = WORKLOADS[name].load(), {}
+    model, answers = WORKLOADS[name].load(), dict[int, Any]()
     tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
     answer = rivals.answerer(name, variant, model)
     order = sorted(range(len(texts)), key=lambda at: len(texts[at]))

@@ -51,7 +51,8 @@ class Entry:
         `weights` are the addresses of what the plan has as `wanted`.
         """
         start = perf_counter() if listeners else 0.0
-        self.plan.bound.schedule.run(addresses, weights, Call(host, self.plan.actions), lease)
+        plan = self.plan
+        plan.bound.schedule.run(addresses, weights, plan.further, Call(host, plan.actions), lease)
         if start:
             end = perf_counter()
             for listener in tuple(listeners):

@@ -308,7 +308,12 @@ OPERATIONS = {
         (*map(Operand, ("query", "key", "value")), *_optional("mask")), Attention, nan=Nan.UNSURE
     ),
     # These three take the inputs that `passes/unpadding.py` describes.
-    "unpad": Operation((*_X, *_indices("kept", "places")), Positions, Growth.NONE, Nan.KEEPS),
+    "unpad": Operation(
+        (Operand("input", (*FLOATS, *INTEGERS)), *_indices("kept", "places")),
+        Positions,
+        Growth.NONE,
+        Nan.KEEPS,
+    ),
     "repad": Operation((*_X, *_indices("places")), Positions, Growth.NONE, Nan.KEEPS),
     "ragged_attention": Operation(
         (*map(Operand, ("query", "key", "value")), *_indices("counts")),

@@ -21,7 +21,7 @@ from primitive_cache.backends.onednn.binding.library import Handle, Library, che
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.protocol import Packing
 from primitive_cache.ir.dtypes import numpy_dtype
-from primitive_cache.ir.tensors import Tensor
+from primitive_cache.ir.tensors import CONSTANTS, SCRATCH, Tensor
 
 _ALIGNED_FROM = 16 << 10  # A smaller output gains less from alignment than aligning it costs.
 # Between calls, a thread keeps a small workspace, and a larger one waits for any thread.
@@ -199,18 +199,24 @@ class OneDnnPlan(Allocating):
         return out
 
     def run(
-        self, inputs: Sequence[int], output: int, out: Any = None, frame: _Frame | None = None
+        self,
+        inputs: Sequence[int],
+        output: int,
+        out: Any = None,
+        again: Sequence[Sequence[int]] = (),
+        frame: _Frame | None = None,
     ) -> Any:
         """Run on raw addresses, whose memory the caller keeps alive.
 
-        Given the array `out` that lies at `output`, return the check's doubts about it.
+        Given the array `out` that lies at `output`, return the check's doubts about it. A plan
+        without sweeps runs `again` for each further list of its inputs and its output.
         """
         if frame is None:
             try:
                 frame = self._frames.pop()
             except IndexError:
                 with forking.native_code():  # A first run may set up oneDNN's statics.
-                    return self.run(inputs, output, out, _Frame(self._lib, self.steps))
+                    return self.run(inputs, output, out, again, _Frame(self._lib, self.steps))
         # The workspace is taken, not borrowed: a signal handler may run an operator meanwhile.
         workspaces = self._workspaces
         if self.scratch_bytes <= _KEPT_BY_A_THREAD:
@@ -243,6 +249,15 @@ class OneDnnPlan(Allocating):
                 for (memory, slot, offset, _), shift in zip(moving, row, strict=False):
                     bind(memory, addresses[slot] + offset + shift)
                 check(execute(primitive, stream, count, arguments), "primitive_execute")
+        if again:
+            frame.addresses = (*again[-1][:-1], *addresses[-3:-1], again[-1][-1])
+            given = [each[:3] for each in frame.bindings if each[1] not in (CONSTANTS, SCRATCH)]
+            for row in again:
+                for memory, slot, offset in given:
+                    bind(memory, row[slot] + offset)
+                for primitive, count, arguments, _ in frame.calls:
+                    if status := execute(primitive, stream, count, arguments):
+                        check(status, "primitive_execute")
         doubts = None if self.check is None or out is None else self.check.doubts(out, space.block)
         if space.nbytes <= _KEPT_BY_A_THREAD:
             workspaces.idle = space

@@ -67,6 +67,25 @@ class Slots(NamedTuple):
     given: Sequence[int]
     weights: Sequence[int]
     in_arena: Sequence[int]
+    #: These lie behind those, at offsets that come with each call.
+    further: Sequence[int]
+
+
+def run_pieces(pieces: Sequence[Piece], addresses: Sequence[int], context: Any) -> Any:
+    """Run one step, whose plans bind their own pointers. Return what its last action does."""
+    moved = None
+    for piece in pieces:
+        if type(piece) is not Run:
+            moved = piece(addresses, context)  # type: ignore[operator]
+            continue
+        plan, places = piece
+        *inputs, output = [addresses[at] + offset for at, offset in places]
+        out = _UNREAD
+        if plan.check and type(plan.check) is not FlatRows:
+            out = array_at([output], plan.dst._replace(slot=0))
+        if (doubts := plan.run(inputs, output, out)) is not None:
+            _mend(plan, out, doubts)
+    return moved
 
 
 class Frame:
@@ -85,22 +104,10 @@ class Frame:
             self.addresses[slot] = at
 
     def run(self, steps: Steps) -> None:
-        """Let each plan bind its own pointers."""
         address_of = self.addresses.__getitem__
         for pieces, slots in steps:
-            addresses = [*map(address_of, slots)]
-            for piece in pieces:
-                if type(piece) is not Run:
-                    if moved := piece(addresses, self.context):  # type: ignore[operator]
-                        self.point(slots[: len(moved)], moved)
-                    continue
-                plan, places = piece
-                *inputs, output = [addresses[at] + offset for at, offset in places]
-                out = _UNREAD
-                if plan.check and type(plan.check) is not FlatRows:
-                    out = array_at([output], plan.dst._replace(slot=0))
-                if (doubts := plan.run(inputs, output, out)) is not None:
-                    _mend(plan, out, doubts)
+            if moved := run_pieces(pieces, [*map(address_of, slots)], self.context):
+                self.point(slots[: len(moved)], moved)
 
 
 class _BoundFrame(Frame):
@@ -267,6 +274,7 @@ class Schedule:
         self,
         given: Sequence[int],
         weights: Sequence[int],
+        further: tuple[Sequence[int], int],
         context: Any,
         lease: Lease,
         frame: Frame | None = None,
@@ -279,8 +287,10 @@ class Schedule:
         if frame is None:
             kind = _BoundFrame if self._unbound_calls < 0 else Frame
             with forking.native_code():  # A first run may set up oneDNN's statics.
-                return self.run(given, weights, context, lease, kind(self))
-        start = lease.reserve(self._pool, self._arena_bytes)
+                return self.run(given, weights, further, context, lease, kind(self))
+        start = lease.reserve(self._pool, self._arena_bytes + further[1])
+        if further[0]:
+            frame.point(self.slots.further, [start + self._arena_bytes + n for n in further[0]])
         if frame.arena != start:
             frame.arena, slots = start, [*self.slots.in_arena, self.slots.total]
             frame.point(slots, [start + offset for offset in self._offsets])

@@ -6,6 +6,7 @@ few kernels serve all batches, and a sequence's result is the same in each, to t
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -37,7 +38,7 @@ class Heads(NamedTuple):
 
 def spare_rows(longest: int) -> int:
     """Return how far the kernels may read or write past the last sequence."""
-    return _MOST_ROWS + longest // 4
+    return _MOST_ROWS + longest // 2
 
 
 @functools.lru_cache(1024)
@@ -45,6 +46,7 @@ def _width(keys: int) -> int:
     return round_up(keys + -keys % _STEP, 3)
 
 
+@functools.lru_cache(64)
 def _rows(width: int) -> int:
     """Return the queries in a block, whose scores should stay in the CPU's caches."""
     return width if width <= _MOST_ROWS else _MOST_ROWS // (2 if width <= _LONG else 4)
@@ -88,25 +90,36 @@ class SequenceAttention:
 
     def __init__(self, heads: Heads, shortest: int, longest: int, supply: Supply) -> None:
         self._pitches = [4 * heads.number * n for n in (heads.key_depth, heads.value_depth)]
-        self._plans, width = dict[int, tuple[OneDnnPlan, int]](), shortest - 1
+        self._plans, width = dict[int, OneDnnPlan](), shortest - 1
         while width < longest:
             width = _width(width + 1)
-            plan = supply.part((heads, width), functools.partial(_compiled, heads, width))
-            self._plans[width] = plan, _rows(width)
+            create = functools.partial(_compiled, heads, width)
+            self._plans[width] = supply.part((heads, width), create)
         self._mask = _mask(width)
-        self._hidden = address(self._mask) + 4 * width
-        #: The rows past the last sequence that must be finite.
-        self.overhang = max(_STEP, width // 4)
+        self._hidden, self._overhang = address(self._mask) + 4 * width, max(_STEP, width // 4)
 
-    def run(
-        self, counts: Iterable[Sequence[int]], query: int, key: int, value: int, dst: int
-    ) -> None:
-        """Each sequence has a count of rows, of which a second count are keys. Those come first."""
-        (keys_pitch, values_pitch), plans, start = self._pitches, self._plans, 0
+    def run(self, counts: Iterable[Sequence[int]], total: int, addresses: Sequence[int]) -> None:
+        """Each sequence has a count of rows, of which a second count are keys. Those come first.
+
+        The `addresses` are the query's, key's, value's and result's. Of their `total` rows, those
+        that no sequence has get zeros.
+        """
+        (query, key, value, dst), (narrow, wide) = addresses, self._pitches
+        for first, pitch in (key, narrow), (value, wide):  # Hidden keys must still be finite.
+            ctypes.memset(first + total * pitch, 0, self._overhang * pitch)
+        runs, start, last = list[tuple[int, list[Any]]](), 0, 0
         for queries, keys in counts:
             if queries:
-                (plan, rows), mask = plans[_width(keys)], self._hidden - 4 * keys
-                others = key + start * keys_pitch, value + start * values_pitch, mask
-                for row in range(start, start + queries, rows):
-                    plan.run((query + row * keys_pitch, *others), dst + row * values_pitch)
+                if (width := _width(keys)) != last:
+                    runs.append((last := width, []))
+                others = key + start * narrow, value + start * wide, self._hidden - 4 * keys
+                for row in range(start, start + queries, _rows(width)):
+                    runs[-1][1].append((query + row * narrow, *others, dst + row * wide))
                 start += queries
+        for width, (
+            (*inputs, output),
+            *again,
+        ) in runs:  # Each overwrites what the last has spilled.
+            self._plans[width].run(inputs, output, again=again)
+        if start < total:
+            ctypes.memset(dst + start * wide, 0, (total - start) * wide)

@@ -126,8 +126,9 @@ def _with_dropped_rows(graph: Graph) -> list[Node]:
     PyTorch would pass a NaN or an overflow there on to the real positions.
     """
     found, later = [], set[Node | None]()
+    indices = {node.inputs[1] for node in graph.with_op("embedding")}
     for node in graph.nodes:
-        if node.op == "unpad" and (source := node.inputs[0]) not in later:
+        if node.op == "unpad" and node not in indices and (source := node.inputs[0]) not in later:
             found += [] if _checks_its_input(source) else [source]
         if node.op == "unpad" or any(n in later for n in node.inputs):
             later.add(node)

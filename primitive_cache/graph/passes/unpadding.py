@@ -8,7 +8,7 @@ of a real position.
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from primitive_cache.graph import ops
 from primitive_cache.graph.ir import Graph, Node, in_order
@@ -19,21 +19,29 @@ def can_unpad(graph: Graph) -> bool:
     return any(node.unneeded for node in graph.with_op("linear"))
 
 
-def unpadded(graph: Graph, count: ops.Named, longest: ops.Named, plain: Collection[int]) -> Graph:
-    """`count` names the positions that are kept. The `plain` masks hide padding and nothing else.
+class Options(NamedTuple):
+    #: These name the count of the positions that are kept, and the padded length.
+    kept: ops.Named
+    longest: ops.Named
+    #: The numbers of the masks that hide padding and do nothing else.
+    plain: Collection[int]
+    #: Whether padded tokens are looked up all the same, so that a bad one fails as in PyTorch.
+    looks_up_all: bool
 
-    The new graph has the same weights, and three more inputs. They give the flat index of each kept
-    position, each position's place among those, and each sequence's kept positions and keys.
+
+def unpadded(graph: Graph, options: Options) -> Graph:
+    """The new graph has the same weights, and three more inputs.
+
+    They give the flat index of each kept position, each position's place among those, and each
+    sequence's counts of kept positions and of keys. Kept positions past the last sequence are spare.
     """
-    (new := Graph(in_order(_Unpadding(graph, count, longest, plain).nodes))).verify()
+    (new := Graph(in_order(_Unpadding(graph, options).nodes))).verify()
     return new
 
 
 class _Unpadding:
-    def __init__(
-        self, graph: Graph, count: ops.Named, longest: ops.Named, plain: Collection[int]
-    ) -> None:
-        self._count, self._longest, self._plain = count, longest, plain
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._count, self._longest, self._plain, self._looks_up_all = options
         #: The new nodes, by the old one and the axes that are unpadded, if any.
         self._made: dict[tuple[Node, Positions | None], Node] = {}
         #: Those of the nodes that are computed without padding.
@@ -60,14 +68,23 @@ class _Unpadding:
         if node is None or (node not in self._axes and _is_alike_everywhere(node, axes)):
             return self._whole(node)
         if (node, axes) not in self._made:
-            inputs = [self._whole(node), self._kept, self._places]
-            self._made[node, axes] = Node("unpad", inputs, axes)
+            is_lookup = self._is_lookup(node, axes)
+            new = self._without_padding(node, axes) if is_lookup else self._unpad(node, axes)
+            self._made[node, axes] = new
         return self._made[node, axes]
+
+    def _unpad(self, node: Node, axes: Positions) -> Node:
+        return Node("unpad", [self._whole(node), self._kept, self._places], axes)
+
+    def _is_lookup(self, node: Node, axes: Positions) -> bool:
+        return node.op == "embedding" and not self._looks_up_all and _spares(axes, -1)
 
     def _axes_of(self, node: Node) -> Positions | None:
         """Return the axes without whose padding a node should be computed."""
         if node.op == "linear":
             return next((axes for axes in node.unneeded if _spares(axes, -1)), None)
+        if node.op == "embedding":
+            return next((axes for axes in node.unneeded if self._is_lookup(node, axes)), None)
         if node.op == "attention":
             wanted = Positions(4, 0, 2), Positions(4, None, 2)
             found = (axes for axes in wanted if axes in node.unneeded)
@@ -83,6 +100,9 @@ class _Unpadding:
 
     def _without_padding(self, node: Node, axes: Positions) -> Node:
         inputs, options = list(node.inputs), node.options
+        if node.op == "embedding":
+            indices = self._unpad(inputs[1], axes._replace(rank=axes.rank - 1))
+            return Node("embedding", [self._whole(inputs[0]), indices])
         if node.op == "attention":
             heads = [self._part(source, axes) for source in inputs[:3]]
             return Node("ragged_attention", [*heads, self._counts], (options.scale, self._longest))

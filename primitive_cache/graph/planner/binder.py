@@ -17,6 +17,7 @@ from primitive_cache.errors import InputError
 from primitive_cache.graph.host import Host
 from primitive_cache.ir.descriptors import Descriptor
 from primitive_cache.ir.tensors import OUTPUT, WEIGHT_SLOT, Tensor
+from primitive_cache.ir.tiles import COARSE_BITS
 
 #: Each step has these two beside its operands: the address 0, and memory for one step's own use.
 NOWHERE, WORKSPACE = -2, -1
@@ -39,7 +40,11 @@ class Call(NamedTuple):
 class Binder(Supply):
     """Unless `is_exact`, kernels avoid primitives that serve one size alone."""
 
-    def __init__(self, supply: Supply, is_exact: bool, spent: dict[Any, float]) -> None:
+    def __init__(
+        self, supply: Supply, is_exact: bool, spent: dict[Any, float], is_shared: bool = False
+    ) -> None:
+        """A schedule that `is_shared` by a bucket is bound only once, and so takes fine tiles."""
+        self._least_bits = COARSE_BITS if is_shared else 0
         self.supply, self.is_exact = supply, is_exact
         #: The microseconds that a call's products take, and that it loses beside an exact plan.
         self.work = self.loss = 0.0
@@ -74,7 +79,7 @@ class Binder(Supply):
     def fineness(self, family: Hashable, microseconds: float, rows: int) -> int:
         """Count a call's work towards a family of tiles, and return the bits of their sizes."""
         spent = self._spent[family] = self._spent.get(family, 0.0) + self.uses * microseconds
-        return costs.bits_for(spent, rows)
+        return max(costs.bits_for(spent, rows), self._least_bits)
 
     def exact(
         self, describe: Describe, options: Any, tensors: Sequence[Any], is_shared: bool = False

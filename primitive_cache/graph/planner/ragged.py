@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any
-
-import numpy as np
 
 from primitive_cache.backends.onednn import costs, sequences
 from primitive_cache.backends.onednn.addresses import array_at
@@ -45,6 +42,7 @@ def _resized(a: Walk, src: Tensor, axes: ops.Positions, sizes: Dims) -> Tensor:
 def _unpad(a: Walk, o: ops.Positions, *values: Value) -> Value:
     src, kept, places = map(a.plain, values)
     dst, leading = _resized(a, src, o, (1, *kept.shape)), _by_position(src, o)
+    a.steady.append(kept.size)
     spread = leading.broadcast(places.shape + leading.shape[2:])
     a.act(_gather, on=[spread, kept, _by_position(dst, o)])
     return Value(dst)
@@ -96,36 +94,29 @@ def attend(
     dst = a.temporary(result_of("attention", (False, scale, False), *dense, None), ORDER)
     batch, number, length, depth = dense[0].shape
     for tensor in (*dense, dst):
-        a.make_room(_rows(tensor, 0, batch * length + sequences.spare_rows(longest)))
+        room = batch * length + sequences.spare_rows(length), number * tensor.shape[3]
+        a.make_room(tensor.like(room))
     factor = depth**-0.5 if scale is None else float(scale)
     heads = Heads(int(number), int(depth), int(dst.shape[-1]), factor)
     a.add(_attending, heads, longest, on=[*dense, dst, counts])
     return Value(dst)
 
 
-def _rows(tensor: Tensor, start: int, count: int) -> Tensor:
-    """Return some positions of dense heads as a matrix, even past their end."""
-    return tensor.like((1, tensor.shape[1] * tensor.shape[3])).narrow(0, start, count)
-
-
 def _attending(b: Binder, heads: Heads, longest: int, *tensors: Any) -> list[Piece]:
-    *given, counts = tensors
-    batch, _, length, _ = given[0].shape
-    plan = SequenceAttention(heads, 1 if counts else longest, longest, b)
-    b.spend(costs.of_products(2 * given[-1].size * longest))
-    tails = [_rows(tensor, batch * length, plan.overhang) for tensor in given[:3]]
-    return [partial(_attend, plan, tails, counts, (batch, length))]
+    *_, dst, counts = tensors
+    batch, _, length, _ = dst.shape
+    plan = SequenceAttention(heads, 1 if counts else length, min(longest, length), b)
+    b.spend(costs.of_products(2 * dst.size * longest))
+    return [partial(_attend, plan, counts, batch, length)]
 
 
 def _attend(
     plan: SequenceAttention,
-    tails: list[Tensor],
     counts: Tensor | None,
-    sizes: Dims,
+    batch: int,
+    length: int,
     addresses: Sequence[int],
     _: Any,
 ) -> None:
-    for tail in tails:
-        array_at(addresses, tail).view(np.uint8).fill(0)
-    each = array_at(addresses, counts).tolist() if counts else repeat(sizes[1:] * 2, sizes[0])
-    plan.run(each, *addresses[:4])
+    each = array_at(addresses, counts).tolist() if counts else [(length, length)] * batch
+    plan.run(each, batch * length, addresses[:4])

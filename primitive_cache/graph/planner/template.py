@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from primitive_cache.backends.assembly import ALIGNMENT
 from primitive_cache.backends.onednn import costs
-from primitive_cache.backends.onednn.schedule import Schedule, Slots
+from primitive_cache.backends.onednn.schedule import Schedule, Slots, run_pieces
 from primitive_cache.backends.protocol import Packing, Supply
 from primitive_cache.graph.planner import memory
 from primitive_cache.graph.planner.assembly import ABSENT
@@ -22,6 +21,9 @@ from primitive_cache.graph.weights import Wanted
 from primitive_cache.ir.tensors import Dims, Tensor
 
 _MOST_ARRANGEMENTS, _ACTION_BYTES = 64, 600
+
+#: By the number of a kernel, the layouts in which it wants its weights.
+_Packings = dict[int, dict[tuple[int, str], Packing]]
 
 
 class Bound(NamedTuple):
@@ -49,11 +51,17 @@ class Plan(NamedTuple):
     loss: float
     #: The bytes that it shares with no other.
     nbytes: int
+    #: The offsets of the temporaries that are no part of the schedule, and their end.
+    further: tuple[Dims, int]
 
 
 def _act(number: int, addresses: Sequence[int], call: Call) -> Any:
     function, *arguments = call.actions[number]
     return function(*arguments, addresses, call)
+
+
+def _names(packings: _Packings) -> tuple[Any, ...]:
+    return tuple([(at, *each) for at, each in packings.items()])
 
 
 class _Arrangement(NamedTuple):
@@ -64,70 +72,107 @@ class _Arrangement(NamedTuple):
     wanted: Wanted
 
 
+def _of_true_sizes(a: Walk, trace: Trace | None) -> tuple[set[int], set[int]] | None:
+    """Return the kernels and temporaries that have sizes of their own within a bucket.
+
+    That is None if there are no buckets, or if those kernels have most of the steps.
+    """
+    if trace is None or not a.steady:
+        return None
+
+    def is_true(value: Any) -> bool:
+        return not trace.are_rounded(sizes_in(value), a.steady)
+
+    bound = {at: k for k, at in a.kernels.items() if k[0] not in a.actions}
+    kernels = {at for at, kernel in bound.items() if is_true(kernel)}
+    steps = Counter(at in kernels for at, _ in a.steps if at in bound)
+    slots = {slot for slot, life in a.lives.items() if is_true((life.nbytes, *life.reaches))}
+    return (kernels, slots) if steps[True] <= steps[False] else None
+
+
 class Template:
-    """It holds no primitive."""
+    """It holds no primitive.
+
+    The requests of a bucket share a schedule. Each finds the primitives for the few kernels that
+    see its true sizes, and runs those as actions.
+    """
 
     def __init__(self, a: Walk, trace: Trace | None) -> None:
-        offsets, end = memory.arranged(a.lives)
-        actions = tuple(k for k in a.kernels if k[0] in a.actions)
-        shared = tuple(k for k in a.kernels if k[0] not in a.actions), offsets, end
-        # If kernels see only buckets and batches, these numbers say who can share a schedule.
-        sizes = tuple({n.name: n for n in sizes_in(shared)}.values())
-        bucket = sizes if trace and a.filters and trace.are_rounded(sizes, a.batches) else None
-        numbers = shared, bucket, a.rounding, actions, tuple(a.inputs), tuple(a.outputs)
+        apart = _of_true_sizes(a, trace)
+        own, further = apart or (set(), set())
+        kernels, acts = list(a.kernels), [at for k, at in a.kernels.items() if k[0] in a.actions]
+        self._own, self._shared = sorted(own), sorted({*range(len(kernels))} - own - {*acts})
+        lives = [
+            {s: v for s, v in a.lives.items() if (s in further) is side} for side in (False, True)
+        ]
+        shared, true = (
+            (tuple(map(kernels.__getitem__, numbers)), memory.arranged(each))
+            for numbers, each in zip((self._shared, self._own), lives, strict=True)
+        )
+        bucket = apart and tuple({n.name: n for n in sizes_in(shared)}.values())
+        actions = tuple(map(kernels.__getitem__, acts))
+        numbers = shared, true, bucket, a.rounding, actions, tuple(a.inputs), tuple(a.outputs)
         #: From a request's numbers to what `plan` takes, or None if this does not serve it.
         self.compute = trace.compiled(numbers) if trace else lambda given: numbers
-        counter = itertools.count()
-        #: The pieces of each kernel that is an action.
-        self._acts = [k[0] in a.actions and [partial(_act, next(counter))] for k in a.kernels]
+        #: The pieces of each kernel that runs as an action.
+        self._acts = {at: [partial(_act, n)] for n, at in enumerate((*acts, *self._own))}
         self._steps, self._weights = a.steps, a.weights
-        self._slots, self._given, self._temporaries = a.slots, a.given, list(a.lives)
+        self._slots, self._given, self._lives = a.slots, a.given, list(map(list, lives))
         uses, counts = Counter(k for k, _ in a.steps), {k: len(slots) for k, slots in a.steps}
-        self._uses = [(uses[kernel], counts[kernel]) for kernel in range(len(a.kernels))]
+        self._uses = [(uses[kernel], counts[kernel]) for kernel in range(len(kernels))]
         self._name = object()  # The keys of its parts must not keep it alive.
         self._arrangements: dict[tuple[Any, ...], _Arrangement] = {}
 
     def plan(self, numbers: Any, supply: Supply, is_exact: bool, spent: dict[Any, float]) -> Plan:
-        shared, bucket, (rounded, true), actions, inputs, outputs = numbers
-        bind = partial(self._bound, shared, Binder(supply, is_exact, spent))
-        nbytes = _ACTION_BYTES * len(actions)
-        if bucket is None:
-            nbytes += (bound := bind()).nbytes
+        shared, (kernels, further), bucket, (rounded, true), actions, inputs, outputs = numbers
+        is_shared = bucket is not None and not is_exact
+        own, b = Binder(supply, is_exact, spent), Binder(supply, is_exact, spent, is_shared)
+        pieces, packings = self._found(self._own, kernels, own)
+        b.reserve(own.workspace_bytes)
+        bind = partial(self._bound, shared, packings, b)
+        actions += tuple([(run_pieces, each) for each in pieces.values()])
+        nbytes = _ACTION_BYTES * len(actions) + own.held_bytes
+        if is_shared:
+            bound = supply.part((self._name, bucket, _names(packings), b.workspace_bytes), bind)
         else:
-            bound = supply.part((self._name, bucket), bind)
-        loss = bound.loss + bound.work * (1 - true / rounded)
+            nbytes += (bound := bind()).nbytes
+        loss = own.loss + bound.loss + bound.work * (1 - true / rounded)
         loss += costs.STEP * len(actions) * (rounded > 1)
-        return Plan(bound, actions, inputs, outputs, loss, nbytes)
+        return Plan(bound, actions, inputs, outputs, loss, nbytes, further)
 
-    def _bound(self, shared: Any, b: Binder) -> Bound:
-        kernels, offsets, end = shared
-        pieces, packings, rest = list[Any](), list[Any](), iter(kernels)
-        for acts, counts in zip(self._acts, self._uses, strict=True):
-            if acts:
-                pieces.append(acts)
-                packings.append(())
-            else:
-                kernel, *arguments = next(rest)
-                b.begin(*counts)
-                pieces.append(kernel(b, *arguments))
-                packings.append(b.packings)
-        if (found := self._arrangements.get(names := tuple(map(tuple, packings)))) is None:
+    def _found(
+        self, numbers: list[int], kernels: Any, b: Binder
+    ) -> tuple[dict[int, Any], _Packings]:
+        """Let kernels find their pieces."""
+        pieces, packings = {}, {}
+        for at, (kernel, *arguments) in zip(numbers, kernels, strict=True):
+            b.begin(*self._uses[at])
+            pieces[at] = kernel(b, *arguments)
+            if b.packings:
+                packings[at] = b.packings
+        return pieces, packings
+
+    def _bound(self, shared: Any, others: _Packings, b: Binder) -> Bound:
+        kernels, (offsets, end) = shared
+        pieces, packings = self._found(self._shared, kernels, b)
+        pieces, packings = pieces | self._acts, packings | others
+        if (found := self._arrangements.get(names := _names(packings))) is None:
             if len(self._arrangements) >= _MOST_ARRANGEMENTS:
                 self._arrangements = {}
             found = self._arrangements[names] = self._arranged(packings)
         steps = [(pieces[kernel], slots) for kernel, slots in found.steps]
         arena_bytes = end + b.workspace_bytes + -b.workspace_bytes % ALIGNMENT
-        uses = [(each, count) for each, (count, _) in zip(pieces, self._uses, strict=True)]
+        uses = [(each, self._uses[at][0]) for at, each in pieces.items()]
         schedule = Schedule(steps, uses, found.slots, (*offsets, end), arena_bytes, b.work)
         estimates = len(b.parts), b.work, b.loss, schedule.nbytes + b.held_bytes
         return Bound(schedule, found.wanted, b.patched, *estimates)
 
-    def _arranged(self, packings: list[dict[tuple[int, str], Packing]]) -> _Arrangement:
+    def _arranged(self, packings: _Packings) -> _Arrangement:
         workspace, steps = self._slots, []
         layouts: dict[tuple[int, str | None], tuple[int, Packing | None]] = {}
         count = workspace + 1
         for kernel, slots in self._steps:
-            packed, further = dict(packings[kernel]), []
+            packed, further = packings.get(kernel, {}), []
             for (position, name), packing in packed.items():
                 if (key := (slots[position], name)) not in layouts:
                     layouts[key], count = (count, packing), count + 1
@@ -141,5 +186,5 @@ class Template:
         each = [(index[slot], p, self._weights[slot]) for (slot, _), (_, p) in layouts.items()]
         name = sys.intern(repr([(at, packing and packing.name) for at, packing, _ in each]))
         weights = [slot for slot, _ in layouts.values()]
-        in_arena = [*self._temporaries, workspace]
-        return _Arrangement(steps, Slots(count, self._given, weights, in_arena), Wanted(name, each))
+        slots_of = Slots(count, self._given, weights, [*self._lives[0], workspace], self._lives[1])
+        return _Arrangement(steps, slots_of, Wanted(name, each))

@@ -40,7 +40,8 @@ class Walk(Layouts):
         self.rounding = 1, 1
         #: The microseconds of a call's convolutions on buckets, and of creating each that differs.
         self.map_work, self.filters = 0.0, dict[Any, float]()
-        self.batches: list[int] = []
+        #: The sizes that tell buckets apart, besides rounded sides. There are none without buckets.
+        self.steady: list[int] = []
         #: The slots of the host's results that lie on each shelf.
         self._shelves: list[list[int]] = []
         self.inputs: list[Tensor | None] = []
@@ -81,7 +82,7 @@ class Walk(Layouts):
         larger = self.enlarged(value, tuple(rounded(n, self.bits) for n in value.shape[2:]), order)
         if hint_of(larger.tensor.size) > hint_of(self.rounding[0]):
             self.rounding = larger.tensor.size, value.tensor.size
-        self.batches.append(value.shape[0])
+        self.steady.append(value.shape[0])
         self._borders[larger.tensor.slot] = self.node.inputs[0], None, 0.0
         return larger
 

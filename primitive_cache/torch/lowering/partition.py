@@ -320,7 +320,9 @@ class Partition:
         for node in builder.stretches.of:
             self.coverage.hosted(node, node.meta.get("refusal", _APART))
         self._tell_precisions(fused)
-        unpadded = builder.unpadded(fused, *self._padded[1:]) if self._padded else None
+        unpadded = self._padded and builder.unpadded(
+            fused, *self._padded[1:], self._report.skips_padding
+        )
         is_exposed = any(node in self._exposed for node in members.ours)
         subgraph = Subgraph(
             text_of(fused.nodes),

@@ -100,12 +100,12 @@ class Builder:
         forms = [Tensor(known(shape), known(strides), "") for shape, strides in given]
         return forms, known(self.sizes)
 
-    def unpadded(self, graph: Graph, size: Any, length: Any) -> Unpadded | None:
+    def unpadded(self, graph: Graph, size: Any, length: Any, is_asked: bool) -> Unpadded | None:
         """Return what makes the graph's versions for a batch of these sizes with padding."""
         if not unpadding.can_unpad(graph):
             return None
         names = self._named((size, length))
-        return Unpadded(graph, names, len(self.sizes), self.other_request())
+        return Unpadded(graph, names, len(self.sizes), self.other_request(), is_asked)
 
     def _weight(self, fixed: Fixed | Made) -> Node:
         if isinstance(fixed, Made):

@@ -10,7 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from primitive_cache.ir.tiles import round_up
 from primitive_cache.torch.weights.arrays import as_array, borrow
+
+_STEP, _BITS = 16, 5
+_count = np.count_nonzero  # It starts several times as fast as `any`.
 
 #: What a mask does where it is not 0. One that is added hides where it is very low.
 Kind = Literal["shows", "hides", "is added"]
@@ -52,27 +56,27 @@ class Finder:
             return None
         arrays: list[Any] = [None if x is None else _values(x) for x in tensors]
         seen = [self._seen(masks, arrays) for masks in self._attentions]
-        real = np.broadcast_to(seen[0].any((1, 2)), (size, length))
-        if real.all() and not self._keeps_all:
+        real = seen[0].any((1, 2))
+        real = real if real.shape == (size, length) else np.broadcast_to(real, (size, length))
+        if _count(real) == real.size and not self._keeps_all:
             return None
         keys = real[:, None, None]
-        odd = [(each != keys).any((1, 3)) for each in seen]
-        if (odd[0] & real).any():
+        differences = [each != keys for each in seen]
+        if _has_any(differences[0], real):
             return None
         kept = real | self._keeps_all
         for position in self._picks:
             kept[:, position : position + 1 or None] = True
-        counts, plain = np.stack([kept.sum(1), real.sum(1)], 1), []
-        if not counts[:, 1].any() or counts[counts[:, 1] == 0].any():  # A query would see no key.
+        counts, plain = list(zip(kept.sum(1).tolist(), real.sum(1).tolist(), strict=True)), []
+        if not _count(real) or any(queries and not seen for queries, seen in counts):
             return Padding(real)
-        for number, masks in enumerate(self._attentions):
-            if not (odd[number] & kept).any():
-                (at, kind), *others = masks
-                if not others and (
-                    kind != "is added" or not np.logical_and(arrays[at], seen[number]).any()
-                ):
+        for number, ((at, kind), *others) in enumerate(self._attentions):
+            own = seen[number]
+            if not _has_any(differences[number], kept):
+                adds = kind == "is added" and arrays[at] is not None
+                if not others and not (adds and _count(arrays[at]) + _count(own) > own.size):
                     plain.append(number)
-            elif (((seen[number] > keys).any(3) | ~seen[number].any(3)).any(1) & kept).any():
+            elif _has_any(own > keys, kept) or _has_any(~own.any(3, keepdims=True), kept):
                 return Padding(real)
         if any(self._lets_through(arrays, kept, *factor) for factor in self._factors):
             return Padding(real)
@@ -103,13 +107,22 @@ def _values(mask: Tensor) -> Any:
     return array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
 
 
-def _indices(real: Any, kept: Any, counts: Any) -> tuple[Tensor, ...]:
-    flat = np.flatnonzero(kept)
-    if len(flat) > counts[:, 1].sum():  # A sequence's keys come before its other positions.
+def _has_any(flags: Any, queries: Any) -> bool:
+    """Whether one of these queries has a flag among its scores."""
+    return bool(_count(flags) and _count(flags.any((1, 3)) & queries))
+
+
+def _indices(real: Any, kept: Any, counts: list[Any]) -> tuple[Tensor, ...]:
+    """The count of kept positions is rounded up, so that many batches share a schedule."""
+    (flat,) = kept.ravel().nonzero()
+    if (total := len(flat)) > _count(real):  # A sequence's keys come before its other positions.
         flat = flat[np.argsort(flat // real.shape[1] * 2 - real.ravel()[flat], kind="stable")]
-    places = np.zeros(real.shape, np.int64)
-    places.ravel()[flat] = np.arange(len(flat))
-    return tuple(map(torch.from_numpy, (flat, places, counts)))
+    step = _STEP if total > 4 * _STEP else _STEP // 2
+    rounded = np.empty(round_up(total + -total % step, _BITS), np.int64)
+    rounded[:total], rounded[total:] = flat, flat[0]
+    places = np.zeros(real.size, np.int64)
+    places[flat] = np.arange(total)
+    return tuple(map(torch.from_numpy, (rounded, places.reshape(real.shape), np.array(counts))))
 
 
 def clear(result: Tensor, padding: Padding | None, axes: tuple[int, int | None, int]) -> None:
@@ -118,4 +131,4 @@ def clear(result: Tensor, padding: Padding | None, axes: tuple[int, int | None, 
         array, (_, batch, token) = borrow(result, result.data_ptr()), axes
         array = array[None] if batch is None else array
         source = (0, token + 1) if batch is None else (batch, token)
-        np.moveaxis(array, source, (0, 1))[~padding.real] = 0
+        (array if source == (0, 1) else np.moveaxis(array, source, (0, 1)))[~padding.real] = 0

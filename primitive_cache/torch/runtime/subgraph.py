@@ -16,7 +16,7 @@ from primitive_cache.graph import entries, serialize
 from primitive_cache.graph.analysis import nan_checks, winograd
 from primitive_cache.graph.ir import Graph
 from primitive_cache.graph.ops import FLOATS, INTEGERS
-from primitive_cache.graph.passes.unpadding import unpadded
+from primitive_cache.graph.passes.unpadding import Options, unpadded
 from primitive_cache.graph.planner import Request
 from primitive_cache.graph.weights import Recipe, Wanted
 from primitive_cache.ir import tensors
@@ -43,9 +43,11 @@ class Calls(NamedTuple):
 class Unpadded:
     """The versions of a graph that leave padding out. Each is made when a call first needs it."""
 
-    def __init__(self, graph: Graph, batch: Any, sizes: int, other: Request | None) -> None:
+    def __init__(
+        self, graph: Graph, batch: Any, sizes: int, other: Request | None, is_asked: bool
+    ) -> None:
         """`batch` names its size and length. The count of kept positions follows the `sizes`."""
-        self._graph, self._names = graph, (f"#{sizes}", batch[1])
+        self._graph, self._options = graph, Options(f"#{sizes}", batch[1], (), not is_asked)
         self._texts: dict[tuple[int, ...], str] = {}
         self.other = other
         if other:
@@ -56,7 +58,8 @@ class Unpadded:
 
     def text(self, plain: tuple[int, ...]) -> str:
         if plain not in self._texts:
-            self._texts[plain] = serialize.text_of(unpadded(self._graph, *self._names, plain).nodes)
+            graph = unpadded(self._graph, self._options._replace(plain=plain))
+            self._texts[plain] = serialize.text_of(graph.nodes)
         return self._texts[plain]
 
 
