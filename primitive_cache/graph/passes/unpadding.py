@@ -33,7 +33,7 @@ def unpadded(graph: Graph, options: Options) -> Graph:
     """The new graph has the same weights, and three more inputs.
 
     They give the flat index of each kept position, each position's place among those, and each
-    sequence's counts of kept positions and of keys. Kept positions past the last sequence are spare.
+    sequence's counts of kept positions and of keys. Any kept past the last sequence are spare.
     """
     (new := Graph(in_order(_Unpadding(graph, options).nodes))).verify()
     return new
