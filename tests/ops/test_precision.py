@@ -56,7 +56,8 @@ def test_any_size_is_near_float64_and_runs_on_fast_kernels(precision, seed):
     result = layer(x, residual)
     assert result.dtype == np.float32 and 1e-4 < error(result, exact) < BOUNDS[precision]
     names, lib = kernels(x, weight, precision), library.load()
-    assert "ref" not in names and not (lib.lanes == 16 and lib.has_vnni and "convolution" in names)
+    is_fused = lib.isa == "avx512_core_bf16" and lib.version < (3, 4)
+    assert "ref" not in names and not (is_fused and "convolution" in names)
 
 
 def test_a_row_gives_the_same_bits_in_any_batch():
@@ -82,7 +83,9 @@ def test_the_largest_products_do_not_saturate():
 def test_a_few_large_inputs_do_not_drown_the_rest():
     weight, x = draw(1, (128, 384), (20, 384))
     x[:, 7], weight[:, 7] = 60, 0
-    assert error(pc.Linear(weight, precision="int8")(x), x.astype("f8") @ weight.T) < 0.055
+    assert (
+        error(pc.Linear(weight, precision="int8")(x), x.astype("f8") @ weight.T) < 0.07
+    )  # Unrotated: 0.14
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 import warnings
 
 import pytest
@@ -218,3 +219,26 @@ def test_compare_names_what_is_wrong_with_a_call():
     ]:
         with pytest.raises(ValueError, match=message):
             compare(*arguments)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_convolution_in_bfloat16_equals_float64_on_rounded_numbers(seed):
+    if "bfloat16" not in library.load().precisions:
+        pytest.skip("this CPU gains nothing from bfloat16")
+    draw, rank, is_transposed = random.Random(seed), 1 + seed % 2, seed % 3 == 0
+    groups, kernel = draw.choice([1, 1, 2]), draw.choice([1, 2, 3, 5])
+    channels = [groups * draw.choice([64, 65, 72, 96]) for _ in range(2)]
+    stride, dilation = draw.choice([1, 1, 2, 3]), draw.choice([1, 1, 2])
+    kind = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")
+    padding = draw.randint(0, dilation * (kernel - 1) // 2)
+    model = kind(*channels, kernel, stride, padding, groups=groups, dilation=dilation).eval()
+    model.weight.data = model.weight.data.bfloat16().float()
+    fast, model = optimize(model, precision="bfloat16"), model.double()
+    for _ in range(3):
+        least = 1 if is_transposed else dilation * (kernel - 1) + 1 - 2 * padding
+        sides = [least + draw.choice([0, 1, 7, 40]) for _ in range(rank)]
+        x = torch.randn(draw.randint(1, 2), channels[0], *sides)
+        with torch.no_grad():
+            exact = model(x.bfloat16().double()).float()
+            torch.testing.assert_close(fast(x), exact, rtol=1e-5, atol=1e-5)
+    assert stats(fast)["single_layers"] == 3

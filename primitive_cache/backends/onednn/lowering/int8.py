@@ -8,6 +8,7 @@ diagonal Hadamard matrix first, which spreads such values and leaves their produ
 from __future__ import annotations
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ _HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] 
 _ZERO, _SPAN = 128.0, 254.0
 _LARGEST, _TINY = float(np.finfo(np.float32).max), 1e-37
 _TYPICAL_ROWS = 64
+_SLOW = "oneDNN has no fast matmul of bytes here"
 _ROUNDED_AT_ONCE = 1 << 18  # Weights. Their temporaries then stay in the CPU's caches.
 
 #: A post-op, with its operand or its parameters.
@@ -108,11 +110,16 @@ def _finishing(scales: Buffer, epilogue: Epilogue, dst: Tensor) -> list[_After]:
 
 
 @functools.lru_cache(64)
-def _matmul_layout(lib: Library, inputs: int, outputs: int) -> MemoryDesc:
+def _matmul_layout(lib: Library, inputs: int, outputs: int) -> MemoryDesc | None:
+    """Return None unless a fast matmul takes both scales. In 3.13 it does so only for one row."""
     p, weight = Program(lib), _matrix((1, inputs, outputs), "int8")
     src, dst = _matrix((1, _TYPICAL_ROWS, inputs), "uint8"), _matrix((1, _TYPICAL_ROWS, outputs))
-    desc = _desc(p, "matmul", src, p.any_layout(weight), None, dst, after=[])
-    return desc.memory_desc(Arg.WEIGHTS)
+    shapes = (1, _TYPICAL_ROWS, 1), (1, 1, outputs)
+    scales: list[_After] = [(Alg.binary_mul, _matrix(shape)) for shape in shapes]
+    with suppress(UnsupportedError):
+        desc = _desc(p, "matmul", src, p.any_layout(weight), None, dst, after=scales)
+        return desc.memory_desc(Arg.WEIGHTS) if desc.implementation.startswith("brg") else None
+    return None
 
 
 def _by_matmul(
@@ -122,12 +129,14 @@ def _by_matmul(
     inputs, outputs = src.shape[1], dst.shape[1]
     src, widths, dst = (t.like((1, *t.shape)) for t in (src, widths, dst))
     form = _matrix((1, outputs, inputs), "int8").swap(1, 2)
-    packing = _Rounded(p.lib, form, _matmul_layout(p.lib, inputs, outputs), weight.shape)
+    if (layout := _matmul_layout(p.lib, inputs, outputs)) is None:
+        raise UnsupportedError(_SLOW)
+    packing = _Rounded(p.lib, form, layout, weight.shape)
     shifts, scales = (packing.vector(weight, at, (1, 1, outputs)) for at in range(2))
     after: list[_After] = [(Alg.binary_mul, widths), *_finishing(scales, epilogue, dst)]
     desc = _desc(p, "matmul", src, packing.layout, shifts.layout, dst, after=after)
     if not desc.implementation.startswith("brg"):
-        raise UnsupportedError("oneDNN has no fast matmul of bytes here")
+        raise UnsupportedError(_SLOW)
     packed = p.packed(weight, packing.layout, packing)
     operands = {Arg.SRC: src, Arg.WEIGHTS: packed, Arg.BIAS: shifts, **_operands(after)}
     p.add(desc, operands, {Arg.DST: dst})
@@ -136,7 +145,7 @@ def _by_matmul(
 def _by_convolution(
     p: Program, weight: Tensor, src: Tensor, widths: Tensor, epilogue: Epilogue, dst: Tensor
 ) -> None:
-    """With AVX2, only a 1x1 convolution is fast. The scales then take a pass of their own."""
+    """A 1x1 convolution is fast on every CPU, but its scales take a pass of their own."""
     (rows, inputs), outputs = src.shape, dst.shape[1]
     signal, result = (t.like((1, t.shape[1], rows), channels_last(3)) for t in (src, dst))
     form = _matrix((outputs, inputs, 1), "int8")
