@@ -57,7 +57,7 @@ def test_any_size_is_near_float64_and_runs_on_fast_kernels(precision, seed):
     assert result.dtype == np.float32 and 1e-4 < error(result, exact) < BOUNDS[precision]
     names, lib = kernels(x, weight, precision), library.load()
     is_fused = lib.isa == "avx512_core_bf16" and lib.version < (3, 4)
-    assert "ref" not in names and not (is_fused and "convolution" in names)
+    assert "ref" not in names and not (is_fused and names.count("binary") > 1)
 
 
 def test_a_row_gives_the_same_bits_in_any_batch():
@@ -65,7 +65,16 @@ def test_a_row_gives_the_same_bits_in_any_batch():
     x *= np.logspace(-20, 20, 300, dtype="f4")[:, None]
     layer = pc.Linear(weight, bias, precision="int8")
     whole = layer(x)
-    for start, count in ((0, 1), (150, 1), (148, 3), (140, 17), (100, 77), (99, 201)):
+    for start, count in (
+        (0, 1),
+        (150, 1),
+        (151, 1),
+        (152, 13),
+        (148, 3),
+        (140, 17),
+        (100, 77),
+        (99, 201),
+    ):
         rows = slice(start, start + count)
         np.testing.assert_array_equal(layer(x[rows]), whole[rows])
     exact = x.astype("f8") @ weight.T + bias

@@ -1,6 +1,7 @@
 """`optimize` in int8 and bfloat16, and `compare`."""
 
 import copy
+import gc
 import math
 import random
 import warnings
@@ -146,6 +147,7 @@ def test_wide_convolutions_use_bfloat16_and_never_int8(precision, rank, fuse):
 
 def test_frozen_weights_leave_only_their_small_copies():
     model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1024)).eval()
+    gc.collect()
     before = pc.memory().weights.current
     fast = optimize(model, precision="int8", freeze=True)
     for rows in (2, 90, 33):

@@ -8,7 +8,6 @@ diagonal Hadamard matrix first, which spreads such values and leaves their produ
 from __future__ import annotations
 
 import functools
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,12 +24,13 @@ from primitive_cache.backends.onednn.binding.primitive_desc import (
     post_op_operand,
 )
 from primitive_cache.backends.onednn.lowering import quirks
+from primitive_cache.backends.onednn.lowering.matmul import usual_layout
 from primitive_cache.backends.onednn.lowering.pointwise import eltwise
 from primitive_cache.backends.onednn.plan import Buffer
 from primitive_cache.backends.onednn.program import Packed, Program, WeightLayout
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.descriptors import Epilogue, Linear
-from primitive_cache.ir.tensors import Dims, Tensor, channels_last, dense_strides
+from primitive_cache.ir.tensors import CONSTANTS, Dims, Tensor, channels_last, dense_strides
 
 _BLOCK = 16
 _HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 4) / 4
@@ -38,7 +38,6 @@ _HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] 
 _ZERO, _SPAN = 128.0, 254.0
 _LARGEST, _TINY = float(np.finfo(np.float32).max), 1e-37
 _TYPICAL_ROWS = 64
-_SLOW = "oneDNN has no fast matmul of bytes here"
 _ROUNDED_AT_ONCE = 1 << 18  # Weights. Their temporaries then stay in the CPU's caches.
 
 #: A post-op, with its operand or its parameters.
@@ -59,6 +58,12 @@ def _operands(after: list[_After]) -> dict[int, Any]:
     return {post_op_operand(at): op[1] for at, op in enumerate(after) if len(op) == 2}
 
 
+@functools.cache
+def _packed_hadamard(lib: Library) -> tuple[MemoryDesc, NDArray[np.uint8]]:
+    layout = usual_layout(lib, _HADAMARD.shape, "float32")
+    return layout, WeightLayout(lib, _matrix(_HADAMARD.shape), layout).pack(_HADAMARD).array.copy()
+
+
 def _rounded(p: Program, src: Tensor) -> tuple[Tensor, Tensor]:
     """Return the rotated rows as unsigned bytes, and their widths.
 
@@ -71,15 +76,21 @@ def _rounded(p: Program, src: Tensor) -> tuple[Tensor, Tensor]:
     highest, widths = (p.temporary(src.narrow(1, 0, 1)) for _ in range(2))
 
     left, result = (t.like((t.size // _BLOCK, _BLOCK)) for t in (src, rotated))
-    right = p.constant(_HADAMARD, "float32")
+    # A matmul's GEMM would add up its last rows in another order.
+    layout, matrix = _packed_hadamard(p.lib)
+    right = Buffer(layout, CONSTANTS, p.constant(matrix, "uint8").offset)
+    kind = "inner_product_forward", Prop.forward_inference
     clamp: list[_After] = [(Alg.eltwise_clip, -_LARGEST, _LARGEST)]
-    desc = _desc(p, "matmul", left, right, None, result, after=clamp)
+    desc = _desc(p, *kind, left, layout, None, result, after=clamp)
     p.add(desc, {Arg.SRC: left, Arg.WEIGHTS: right}, {Arg.DST: result})
 
     widening: list[_After] = [(Alg.eltwise_abs, 0.0, 0.0), (Alg.binary_max, highest)]
     widening.append((Alg.eltwise_linear, 2.0, _TINY))
-    for kind, dst, after in (Alg.reduction_max, highest, []), (Alg.reduction_min, widths, widening):
-        desc = _desc(p, "reduction", kind, rotated, dst, 0.0, 0.0, after=after)
+    for extreme, dst, after in (
+        (Alg.reduction_max, highest, []),
+        (Alg.reduction_min, widths, widening),
+    ):
+        desc = _desc(p, "reduction", extreme, rotated, dst, 0.0, 0.0, after=after)
         p.add(desc, {Arg.SRC: rotated, **_operands(after)}, {Arg.DST: dst})
 
     scaling: list[_After] = [(Alg.eltwise_linear, _SPAN, _ZERO)]
@@ -109,45 +120,48 @@ def _finishing(scales: Buffer, epilogue: Epilogue, dst: Tensor) -> list[_After]:
     return [(Alg.binary_mul, scales), *sums, *([eltwise(activation)] if activation else [])]
 
 
+def _matmul(p: Program, *args: Any, after: list[_After]) -> PrimitiveDesc:
+    desc = _desc(p, "matmul", *args, after=after)
+    if not desc.implementation.startswith("brg"):
+        raise UnsupportedError("oneDNN has no fast matmul of bytes here")
+    return desc
+
+
 @functools.lru_cache(64)
-def _matmul_layout(lib: Library, inputs: int, outputs: int) -> MemoryDesc | None:
-    """Return None unless a fast matmul takes both scales. In 3.13 it does so only for one row."""
+def _matmul_layout(lib: Library, inputs: int, outputs: int) -> MemoryDesc:
     p, weight = Program(lib), _matrix((1, inputs, outputs), "int8")
     src, dst = _matrix((1, _TYPICAL_ROWS, inputs), "uint8"), _matrix((1, _TYPICAL_ROWS, outputs))
-    shapes = (1, _TYPICAL_ROWS, 1), (1, 1, outputs)
-    scales: list[_After] = [(Alg.binary_mul, _matrix(shape)) for shape in shapes]
-    with suppress(UnsupportedError):
-        desc = _desc(p, "matmul", src, p.any_layout(weight), None, dst, after=scales)
-        return desc.memory_desc(Arg.WEIGHTS) if desc.implementation.startswith("brg") else None
-    return None
+    return _matmul(p, src, p.any_layout(weight), None, dst, after=[]).memory_desc(Arg.WEIGHTS)
 
 
 def _by_matmul(
     p: Program, weight: Tensor, src: Tensor, widths: Tensor, epilogue: Epilogue, dst: Tensor
 ) -> None:
-    """A scale for each row is fast only as the post-op of a matmul with three axes."""
+    """A scale for each row is a fast post-op only with three axes, and in 3.13 not even then."""
     inputs, outputs = src.shape[1], dst.shape[1]
-    src, widths, dst = (t.like((1, *t.shape)) for t in (src, widths, dst))
+    left, column, result = (t.like((1, *t.shape)) for t in (src, widths, dst))
     form = _matrix((1, outputs, inputs), "int8").swap(1, 2)
-    if (layout := _matmul_layout(p.lib, inputs, outputs)) is None:
-        raise UnsupportedError(_SLOW)
-    packing = _Rounded(p.lib, form, layout, weight.shape)
+    packing = _Rounded(p.lib, form, _matmul_layout(p.lib, inputs, outputs), weight.shape)
     shifts, scales = (packing.vector(weight, at, (1, 1, outputs)) for at in range(2))
-    after: list[_After] = [(Alg.binary_mul, widths), *_finishing(scales, epilogue, dst)]
-    desc = _desc(p, "matmul", src, packing.layout, shifts.layout, dst, after=after)
-    if not desc.implementation.startswith("brg"):
-        raise UnsupportedError(_SLOW)
+    choose = functools.partial(_matmul, p, left, packing.layout, shifts.layout, result)
+    after: list[_After] = [(Alg.binary_mul, column), *_finishing(scales, epilogue, result)]
+    try:
+        desc = choose(after=after)
+    except UnsupportedError:
+        desc = choose(after=(after := []))
     packed = p.packed(weight, packing.layout, packing)
-    operands = {Arg.SRC: src, Arg.WEIGHTS: packed, Arg.BIAS: shifts, **_operands(after)}
-    p.add(desc, operands, {Arg.DST: dst})
+    operands = {Arg.SRC: left, Arg.WEIGHTS: packed, Arg.BIAS: shifts, **_operands(after)}
+    p.add(desc, operands, {Arg.DST: result})
+    if not after:
+        _finish(p, packing.vector(weight, 1, (1, outputs)), widths, epilogue, dst)
 
 
 def _by_convolution(
     p: Program, weight: Tensor, src: Tensor, widths: Tensor, epilogue: Epilogue, dst: Tensor
 ) -> None:
-    """A 1x1 convolution is fast on every CPU, but its scales take a pass of their own."""
-    (rows, inputs), outputs = src.shape, dst.shape[1]
-    signal, result = (t.like((1, t.shape[1], rows), channels_last(3)) for t in (src, dst))
+    """With AVX2, only a 1x1 convolution is fast."""
+    inputs, outputs = src.shape[1], dst.shape[1]
+    signal, result = (t.like((1, *t.shape[::-1]), channels_last(3)) for t in (src, dst))
     form = _matrix((outputs, inputs, 1), "int8")
     kind = "convolution_forward", Prop.forward_inference, Alg.convolution_direct
     tensors = signal, p.any_layout(form), _matrix((outputs,)), result
@@ -158,7 +172,12 @@ def _by_convolution(
         packing.vector(weight, 0, (outputs,)),
     )
     p.add(desc, {Arg.SRC: signal, Arg.WEIGHTS: packed, Arg.BIAS: shifts}, {Arg.DST: result})
-    after = _finishing(packing.vector(weight, 1, (1, outputs)), epilogue, dst)
+    _finish(p, packing.vector(weight, 1, (1, outputs)), widths, epilogue, dst)
+
+
+def _finish(p: Program, scales: Buffer, widths: Tensor, epilogue: Epilogue, dst: Tensor) -> None:
+    """Scale bare sums, and apply the epilogue, in a pass of their own."""
+    after = _finishing(scales, epilogue, dst)
     desc = _desc(p, "binary", Alg.binary_mul, dst, widths, dst, after=after)
     p.add(desc, {Arg.SRC: dst, Arg.SRC_1: widths, **_operands(after)}, {Arg.DST: dst})
 
