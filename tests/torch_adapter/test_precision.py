@@ -105,6 +105,7 @@ def test_in_int8_a_sequence_gives_the_same_bits_in_any_batch_at_any_time(skips):
     mask = torch.arange(40) < lengths[:, None]
     with torch.inference_mode():
         whole = fast(x, mask)
+        assert stats(fast)["unpadded_plans"] == 1
         assert 1e-4 < (whole - model(x, mask))[mask].std() < BOUNDS["int8"]
         for _ in range(4):
             assert torch.equal(fast(x[2:, :21].clone(), mask[2:, :21].clone())[0, :5], whole[2, :5])

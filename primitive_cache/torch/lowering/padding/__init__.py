@@ -19,7 +19,7 @@ from primitive_cache.torch.runtime import padding
 
 # A score that is lower by so much counts for nothing. Older models hide keys by -10,000.
 _SURELY_HIDDEN, _HIDDEN = -1e9, -1e4
-_LEAST_SHARE = 0.5
+_LEAST_SHARE = 0.6  # The layers for keys and values never need padding, and may be half of all.
 _HINT = (
     "computes padded positions, because they are part of its results: "
     "pass skip_padding=True to save that time, and get zeros there"
