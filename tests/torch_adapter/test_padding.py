@@ -85,6 +85,11 @@ def cleared(y, mask):
         (fused, lambda h, mask: h[:, -1:] * 2),
         (fused, lambda h, mask: h.masked_fill(~mask[..., None], -1e9).amax(1)),
         (fused, lambda h, mask: torch.where(mask.unsqueeze(-1), h, 7.0)),
+        (fused, lambda h, mask: (h.relu().log1p() * mask[..., None]).amax(1)),
+        (
+            lambda q, k, v, mask: fused(q, torch.stack(k.chunk(2, -1), -1).flatten(-2), v, mask),
+            first,
+        ),
         (added, first),
         (filled, mean),
     ],
@@ -130,6 +135,12 @@ def test_a_pooled_result_beside_the_tokens_is_eagers_even_from_a_padded_position
         {"finish": lambda h, mask: h[:, 1:].sum(1)},
         {"finish": lambda h, mask: (h * (mask[..., None] + 0.5)).sum(1)},
         {"finish": lambda h, mask: h.transpose(0, 1).reshape(h.shape)[:, 0]},
+        {"finish": lambda h, mask: h.flip(0)},
+        {"finish": lambda h, mask: h.roll(1, 1)},
+        {"finish": lambda h, mask: h[mask.sum(1).argsort()] + 1},
+        {"finish": lambda h, mask: h[..., 0].masked_fill(~mask, -1e4)},
+        {"finish": lambda h, mask: h[..., 0].masked_fill(~mask, -1e4).log_softmax(1)},
+        {"between": lambda x: torch.stack(x.chunk(2, -1), 1).reshape(x.shape)},
         {"between": lambda x: x + x.roll(1, 1)},
         {"between": lambda x: x.softmax(1)},
         {"between": lambda x: x - x.mean(0, keepdim=True)},
@@ -140,6 +151,32 @@ def test_a_pooled_result_beside_the_tokens_is_eagers_even_from_a_padded_position
 )
 def test_padded_positions_that_reach_a_result_are_computed(parts):
     fast = optimize(model := Encoder(**parts), skip_padding=True)
+    for mask in masks():
+        unpadded(fast, model, mask)
+
+
+def test_a_child_gives_no_zeros_to_a_caller_that_is_not_captured():
+    class Caller(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = Encoder(finish=last_state)
+
+        def forward(self, x, mask):
+            h = self.encoder(x, mask)
+            return h[:, 0] if h.sum() > -1e9 else None
+
+    fast = optimize(model := Caller().eval(), skip_padding=True)
+    assert [unpadded(fast, model, mask) for mask in masks()] == [0] * 4
+    assert "optimize encoder itself with skip_padding=True" in summary(fast)
+
+
+def test_queries_of_another_sequence_get_no_zeros():
+    class Crossing(Encoder):
+        def forward(self, x, mask):
+            memory, asking = self.blocks[0][1](x), self.blocks[1][1](x.flip(1))
+            return fused(asking[:, None], memory[:, None], memory[:, None], mask)[:, 0] + asking
+
+    fast = optimize(model := Crossing(), skip_padding=True)
     for mask in masks():
         unpadded(fast, model, mask)
 

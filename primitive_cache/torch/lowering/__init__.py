@@ -35,7 +35,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[Input], report: Report, name:
     keep_old_objects(module)
     for rewrite in PASSES:
         rewrite(module.graph)
-    partition = Partition(module.graph, inputs, report, mark_padding(module.graph, report))
+    partition = Partition(module.graph, inputs, report, mark_padding(module.graph, report, name))
     graph = partition.lowered()
     partition.coverage.tell(report, name)
     if graph is None:

@@ -169,7 +169,7 @@ class Partition:
     def _keep(self, node: fx.Node) -> None:
         if self._padded and node is self._padded.finder:  # It takes the batch's sizes first.
             given = (
-                *map(self._out.size, self._padded[1:]),
+                *map(self._out.size, (self._padded.size, self._padded.length)),
                 *map(self._out.need, node.all_input_nodes),
             )
             self._out.known[node] = self._out.graph.call_function(node.target, given)  # type: ignore[arg-type]
@@ -320,9 +320,7 @@ class Partition:
         for node in builder.stretches.of:
             self.coverage.hosted(node, node.meta.get("refusal", _APART))
         self._tell_precisions(fused)
-        unpadded = self._padded and builder.unpadded(
-            fused, *self._padded[1:], self._report.skips_padding
-        )
+        unpadded = self._padded and builder.unpadded(fused, *self._padded[1:])
         is_exposed = any(node in self._exposed for node in members.ours)
         subgraph = Subgraph(
             text_of(fused.nodes),

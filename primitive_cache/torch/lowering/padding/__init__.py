@@ -24,6 +24,10 @@ _HINT = (
     "computes padded positions, because they are part of its results: "
     "pass skip_padding=True to save that time, and get zeros there"
 )
+_FOR_A_PART = (
+    "computes padded positions in {0} when that is captured apart from its caller: "
+    "if the caller ignores them, optimize {0} itself with skip_padding=True"
+)
 
 
 class Padded(NamedTuple):
@@ -31,11 +35,16 @@ class Padded(NamedTuple):
     finder: fx.Node
     size: Any
     length: Any
+    #: Whether the user has declared that padded positions do not matter.
+    is_asked: bool
 
 
-def mark_padding(graph: fx.Graph, report: Report) -> Padded | None:
-    """Give nodes the marks `unneeded` and `mask` of `graph.ir.Node`, and add the finder."""
-    is_asked = report.skips_padding
+def mark_padding(graph: fx.Graph, report: Report, name: str) -> Padded | None:
+    """Give nodes the marks `unneeded` and `mask` of `graph.ir.Node`, and add the finder.
+
+    A part of the model, which has a `name`, gives no zeros. Its caller might read them.
+    """
+    is_asked = report.skips_padding and not name
     hidden_from = _HIDDEN if is_asked else _SURELY_HIDDEN
     if not any(
         name_of(node) in ("softmax", "scaled_dot_product_attention") for node in graph.nodes
@@ -56,7 +65,7 @@ def mark_padding(graph: fx.Graph, report: Report) -> Padded | None:
         if (exact := Analysis(batch, {})).share() >= _LEAST_SHARE:
             found = exact
         else:
-            report.note_padding(_HINT)
+            report.note_padding(_FOR_A_PART.format(name) if name else _HINT)
             # Rounding to int8 magnifies the last bits, so each sequence attends alone even so.
             could = any(starmap(_takes_sequences, batch.attentions.items()))
             if not (keeps_all := could and report.precision == "int8"):
@@ -66,7 +75,7 @@ def mark_padding(graph: fx.Graph, report: Report) -> Padded | None:
         with graph.inserting_before(graph.output_node()):
             axes = places.positions_of(place, shape_of(result))
             graph.call_function(padding.clear, (result, finder, axes and tuple(axes)))
-    return Padded(finder, batch.size, batch.length)
+    return Padded(finder, batch.size, batch.length, is_asked)
 
 
 def _is_known(batch: Batch) -> bool:
@@ -101,8 +110,7 @@ def _results(batch: Batch) -> dict[fx.Node, Place]:
             continue
         repeats = any(nodes.size_of(stride) == 0 for stride in nodes.example(node).stride())
         place = None if repeats else batch.place_in(shape_of(node))
-        # Another axis may have the same fixed size.
-        if place and (type(batch.length) is not int or batch.leads_to_queries(node, place)):
+        if place and batch.has_tokens(node, place):
             found[node] = place
     return found
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import fx
 
+from primitive_cache.graph.ops import FLOATS
 from primitive_cache.torch.lowering import nodes
 from primitive_cache.torch.lowering.converters import RESHAPES, SPLITS
 from primitive_cache.torch.lowering.nodes import dtype_of, name_of, shape_of
@@ -55,18 +56,31 @@ class Batch:
             return None
         return self.place(batches[0] if batches else 0, token)
 
-    def leads_to_queries(self, node: fx.Node, place: Place) -> bool:
-        """Whether these are the positions of an attention's queries."""
+    def has_tokens(self, node: fx.Node, place: Place) -> bool:
+        """Whether these are the positions of the first attention's keys, with no mask applied."""
+        return not self._of_keys.isdisjoint(self._sources(node, place))
+
+    @functools.cached_property
+    def _of_keys(self) -> set[tuple[fx.Node, Place]]:
+        first = next(iter(self.attentions))
+        if name_of(first) == "softmax":
+            return set(self._sources(self.ways_back(first)[0][0], self.place(0, 3)))
+        return set(self._sources(self.ways_back(first)[1][0], self.place(0, 2)))
+
+    def _sources(self, node: fx.Node, place: Place) -> Iterator[tuple[fx.Node, Place]]:
+        """Yield a node and all from which it takes each position, but for what it fills in."""
         seen, waiting = {(node, place)}, [(node, place)]
         for node, place in waiting:
-            if node in self.attentions and place == self.place(0, 2):
-                return True
+            if dtype_of(node) in FLOATS:
+                yield node, place
+            is_filled = name_of(node) != "mul" and self.masks.of_values(node)
+            if is_filled and shape_of(node)[-2:] != (self.length,) * 2:
+                continue
             for operand, back in self.ways_back(node):
                 found = back and places.followed(place, back)
                 if found and (operand, found) not in seen:
                     seen.add((operand, found))
                     waiting.append((operand, found))
-        return False
 
 
 def _listed_ways(node: fx.Node) -> list[tuple[fx.Node, Back | None]]:

@@ -26,7 +26,7 @@ from primitive_cache.torch.lowering.nodes import (
 )
 
 _POINTWISE = {"add", "sub", "mul", "div", "pow", "where", "masked_fill", "to", "float", "type_as"}
-_POINTWISE |= {"clamp", "clamp_min", "clamp_max", "reciprocal"}
+_POINTWISE |= {"clamp", "clamp_min", "clamp_max", "reciprocal", "log1p", "expm1", "selu", "celu"}
 #: These work along one axis. For each, the position of that argument, and its default.
 _ALONG = {"gather": (1, None), "normalize": (2, 1), "glu": (1, -1)}
 
@@ -96,17 +96,21 @@ def _ways_back(node: fx.Node) -> Iterator[tuple[fx.Node, Back | None]]:
     elif op in VIEWS:
         source: Any = node.args[0]
         if name_of(source) in SPLITS:
-            yield source, lambda digit: None  # `analysis` passes over it, to the tensor itself.
+            yield source, None  # `analysis` passes over it, to the tensor itself.
             source = source.args[0]
         if dtype_of(source):
             yield source, partial(_viewed, node, source)
-    elif name in _POINTWISE or op in ("unary", "binary"):
-        yield from map(along, tensors) if name != "norm" and "_norm" not in name else ()
+    elif name in _POINTWISE or (op in ("unary", "binary") and "norm" not in name):
+        yield from map(along, tensors)
     elif name in _ALONG and len(shape_of(tensors[0])) == len(shape):
         position, default = _ALONG[name]
         axis = node.args[position] if len(node.args) > position else node.kwargs.get("dim", default)
         if type(axis) is int and tensors[0] is node.args[0]:
             yield along(tensors[0], axis)
+    elif name == "stack" and isinstance(parts := node.args[0] if node.args else None, list | tuple):
+        axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
+        if type(axis) is int:
+            yield from ((part, partial(_unstacked, axis % len(shape))) for part in parts)
     elif tree is None:
         return
     elif op in ("linear", "layer_norm", "rms_norm", "softmax"):
@@ -132,6 +136,10 @@ def _aligned(
     axis = digit.axis + len(operand) - len(result)
     is_same = axis >= 0 and digit.axis not in mixed and operand[axis] == result[digit.axis]
     return digit._replace(axis=axis) if is_same else None
+
+
+def _unstacked(axis: int, digit: Digit) -> Digit | None:
+    return None if digit.axis == axis else digit._replace(axis=digit.axis - (digit.axis > axis))
 
 
 def _reduced(rank: int, options: Any, digit: Digit) -> Digit | None:
