@@ -72,7 +72,8 @@ def _quantize(name: str) -> None:
     quantization = importlib.import_module("onnxruntime.quantization")
     model = importlib.import_module("onnx").load(exported(name))
     del model.graph.value_info[:]  # The quantizer transposes weights, and trips over their shapes.
-    quantization.quantize_dynamic(model, _file(name, "onnxruntime-int8"), ["MatMul", "Gemm"])
+    path = _file(name, "onnxruntime-int8")
+    quantization.quantize_dynamic(model, path, ["MatMul", "Gemm"], per_channel=True)
 
 
 def _convert(name: str) -> None:
