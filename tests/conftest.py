@@ -14,6 +14,7 @@ from primitive_cache.backends.cuda import backend as cuda
 from primitive_cache.backends.cuda import resources
 from primitive_cache.backends.lookup import BACKENDS
 from primitive_cache.backends.onednn import plan
+from primitive_cache.backends.onednn.binding import library
 from support import fake_cupy
 from support.devices import Backend
 
@@ -39,6 +40,13 @@ def cache():
     pc.set_default(fresh)
     yield fresh
     fresh.clear()
+
+
+@pytest.fixture(params=["int8", "bfloat16"])
+def precision(request):
+    if request.param not in library.load().precisions:
+        pytest.skip(f"this CPU gains nothing from {request.param}")
+    return request.param
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ def _file(name: str, variant: str) -> Path:
 
 
 def _quantize(name: str) -> None:
-    """ONNX Runtime's convolutions in int8 are slower than in float32, so those stay."""
+    """Only matrix products are quantized, as in our own int8."""
     quantization = importlib.import_module("onnxruntime.quantization")
     model = importlib.import_module("onnx").load(exported(name))
     del model.graph.value_info[:]  # The quantizer transposes weights, and trips over their shapes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypedDict
 
 from primitive_cache.torch import stored
@@ -170,13 +170,6 @@ class Report:
         return ours / total if total else 0.0
 
     def stats(self) -> Stats:
-        kept: dict[str, list[str]] = {}
-        for name, keeper in self.keepers.copy().items():
-            if keeper:
-                kept.setdefault(keeper, []).append(name)
-        precisions: dict[str, list[str]] = {}
-        for name, precision in self.precisions.copy().items():
-            precisions.setdefault(precision, []).append(name)
         return Stats(
             share=self._share(),
             plans=self.plans,
@@ -184,13 +177,13 @@ class Report:
             winograd_plans=self.winograd_plans,
             unpadded_plans=self.unpadded_plans,
             padding=list(self.padding),
-            precisions=precisions,
+            precisions=_names_by_value(self.precisions),
             captures=list(self.captures),
             longest_capture_seconds=self.longest_capture,
             fallbacks=dict(Counter(self.fallbacks.copy()).most_common()),
             cuts=_totals(self.cuts),
             within_plans=_totals(self.within_plans),
-            kept_by_pytorch=kept,
+            kept_by_pytorch=_names_by_value(self.keepers),
             compared_weights=sorted(self.compared.copy()),
             fusions=_totals(self.fusions),
             layers={note: list(names) for note, names in self.layers.items()},
@@ -204,6 +197,14 @@ class Report:
 def _restore(attributes: dict[str, Any]) -> Report:
     vars(report := Report()).update(attributes)
     return report
+
+
+def _names_by_value(values: Mapping[str, str | None]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name, value in dict(values).items():  # A copy, since another thread may add one.
+        if value:
+            names.setdefault(value, []).append(name)
+    return names
 
 
 def _totals(counts: dict[str, dict[str, int]]) -> dict[str, int]:

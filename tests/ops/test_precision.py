@@ -18,13 +18,6 @@ from support import python
 BOUNDS = {"int8": 0.022, "bfloat16": 0.004}
 
 
-@pytest.fixture(params=BOUNDS)
-def precision(request):
-    if request.param not in library.load().precisions:
-        pytest.skip(f"this CPU gains nothing from {request.param}")
-    return request.param
-
-
 def draw(seed, *shapes):
     rng = np.random.default_rng(seed)
     return [rng.standard_normal(shape, np.float32) for shape in shapes]

@@ -20,13 +20,6 @@ from support.torches import trained
 BOUNDS = {"int8": 0.03, "bfloat16": 0.006}
 
 
-@pytest.fixture(params=BOUNDS)
-def precision(request):
-    if request.param not in library.load().precisions:
-        pytest.skip(f"this CPU gains nothing from {request.param}")
-    return request.param
-
-
 def error(fast, model, *inputs):
     with torch.inference_mode():
         ours, theirs = fast(*inputs), model(*inputs)

@@ -108,11 +108,13 @@ class _Unpadding:
             return Node("ragged_attention", [*heads, self._counts], (options.scale, self._longest))
         if node.op in ("binary", "cat"):
             return Node(node.op, [self._part(source, axes) for source in inputs], options)
-        new = [None, *map(self._whole, inputs[1:3] if node.op == "linear" else inputs[1:])]
         if node.op == "linear":
-            new[0], new[3:] = self._part(inputs[0], axes), [self._part(inputs[3], axes)]
-        else:
-            new[0] = self._made[inputs[0], self._axes[inputs[0]]]
+            x, weight, bias, residual = inputs
+            fixed = self._whole(weight), self._whole(bias)
+            return Node(
+                "linear", [self._part(x, axes), *fixed, self._part(residual, axes)], options
+            )
+        new = [self._made[inputs[0], self._axes[inputs[0]]], *map(self._whole, inputs[1:])]
         if node.op == "reshape":
             sizes: dict[int | None, Any] = {axes.batch: 1, axes.token: self._count}
             options = (tuple(sizes.get(axis, size) for axis, size in enumerate(options.shape)),)

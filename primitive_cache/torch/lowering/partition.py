@@ -319,7 +319,8 @@ class Partition:
         self.coverage.planned(members.ours)
         for node in builder.stretches.of:
             self.coverage.hosted(node, node.meta.get("refusal", _APART))
-        self._tell_precisions(fused)
+        if precision:
+            self._tell_precisions(fused)
         unpadded = self._padded and builder.unpadded(fused, *self._padded[1:])
         is_exposed = any(node in self._exposed for node in members.ours)
         subgraph = Subgraph(

@@ -24,7 +24,7 @@ from primitive_cache.backends.onednn.binding.primitive_desc import (
     post_op_operand,
 )
 from primitive_cache.backends.onednn.lowering import quirks
-from primitive_cache.backends.onednn.lowering.matmul import usual_layout
+from primitive_cache.backends.onednn.lowering.matmul import TYPICAL_ROWS, usual_layout
 from primitive_cache.backends.onednn.lowering.pointwise import eltwise
 from primitive_cache.backends.onednn.plan import Buffer
 from primitive_cache.backends.onednn.program import Packed, Program, WeightLayout
@@ -37,7 +37,6 @@ _HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] 
 # A row's bytes are `_ZERO + _SPAN * value / width`, where its width is twice its largest magnitude.
 _ZERO, _SPAN = 128.0, 254.0
 _LARGEST, _TINY = float(np.finfo(np.float32).max), 1e-37
-_TYPICAL_ROWS = 64
 _ROUNDED_AT_ONCE = 1 << 18  # Weights. Their temporaries then stay in the CPU's caches.
 
 #: A post-op, with its operand or its parameters.
@@ -130,7 +129,7 @@ def _matmul(p: Program, *args: Any, after: list[_After]) -> PrimitiveDesc:
 @functools.lru_cache(64)
 def _matmul_layout(lib: Library, inputs: int, outputs: int) -> MemoryDesc:
     p, weight = Program(lib), _matrix((1, inputs, outputs), "int8")
-    src, dst = _matrix((1, _TYPICAL_ROWS, inputs), "uint8"), _matrix((1, _TYPICAL_ROWS, outputs))
+    src, dst = _matrix((1, TYPICAL_ROWS, inputs), "uint8"), _matrix((1, TYPICAL_ROWS, outputs))
     return _matmul(p, src, p.any_layout(weight), None, dst, after=[]).memory_desc(Arg.WEIGHTS)
 
 

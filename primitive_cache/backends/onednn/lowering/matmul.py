@@ -26,14 +26,14 @@ from primitive_cache.ir.tensors import Dims, Tensor, dense_strides
 
 # The weight layout that oneDNN picks for this many rows is as fast for any other number, so a
 # linear layer needs one packed copy.
-_TYPICAL_ROWS = 64
+TYPICAL_ROWS = 64
 _MANY_ROWS, _LARGE = 8, 1 << 16
 _FEW_ROWS = 8  # Up to here, an inner product beats a matmul on unpacked weights.
 
 
 @functools.lru_cache(64)
 def usual_layout(lib: Library, weight: Dims, dtype: str) -> MemoryDesc:
-    shapes = (_TYPICAL_ROWS, weight[1]), (_TYPICAL_ROWS, weight[0])
+    shapes = (TYPICAL_ROWS, weight[1]), (TYPICAL_ROWS, weight[0])
     src, dst = (MemoryDesc.strided(lib, Tensor(s, dense_strides(s), dtype)) for s in shapes)
     args = src, MemoryDesc.tagged(lib, weight, data_type_of(dtype)), None, dst
     return PrimitiveDesc(lib, "inner_product_forward", Prop.forward_inference, *args).memory_desc(
