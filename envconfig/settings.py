@@ -82,6 +82,13 @@ class CacheSettings(FileSettings):
         return {"size": size, "max_bytes": self.max_bytes, "policy": self.policy}
 
 
+class FolderSettings(BaseModel):
+    dir: str | None = _variable(None, "PRIMITIVE_CACHE_DIR")
+    dir_max_bytes: Annotated[int, BeforeValidator(parse_bytes)] = _variable(
+        256 << 20, "PRIMITIVE_CACHE_DIR_MAX_BYTES"
+    )
+
+
 class LibrarySettings(BaseModel):
     libdnnl: str | None = _variable(None, "PRIMITIVE_CACHE_LIBDNNL")
     keep_onednn_cache: bool = _variable(False, "PRIMITIVE_CACHE_KEEP_ONEDNN_CACHE")
@@ -115,13 +122,19 @@ def file_settings() -> FileSettings:
     return _read(FileSettings)
 
 
+def folder_settings() -> FolderSettings:
+    return _read(FolderSettings)
+
+
 def library_settings() -> LibrarySettings:
     return _read(LibrarySettings)
 
 
 def warn_of_unknown_variables() -> None:
     known = [
-        name.upper() for kind in (CacheSettings, LibrarySettings) for name in kind.model_fields
+        name.upper()
+        for kind in (CacheSettings, FolderSettings, LibrarySettings)
+        for name in kind.model_fields
     ]
     known = [name for name in known if name not in ("CONDA_PREFIX", "IS_SILENCED")]
     for name, text in os.environ.items():

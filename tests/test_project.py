@@ -172,6 +172,7 @@ def test_the_docs_name_every_public_name_and_their_links_lead_somewhere():
         "docs/policies.md",
         "docs/precision.md",
         "docs/pytorch.md",
+        "docs/captures.md",
         "docs/tables.md",
     ],
 )

@@ -21,6 +21,7 @@ from primitive_cache.envconfig import cache_settings
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.key import CPU
 from primitive_cache.policies import registry
+from primitive_cache.recordings import folder
 
 
 def _onednn() -> dict[str, Any]:
@@ -47,6 +48,26 @@ def _cuda() -> dict[str, Any]:
         return {"available": False, "reason": str(error)}
 
 
+def _folder() -> dict[str, Any] | None:
+    if (kept := folder.configured()) is None:
+        return None
+    files = [] if (problem := kept.obstacle()) else kept.files()
+    return {
+        "path": str(kept.path),
+        "captures": sum(path.suffix == folder.CAPTURE for path, _ in files),
+        "bytes": sum(status.st_size for _, status in files),
+        "max_bytes": kept.max_bytes,
+        "problem": problem or None,
+    }
+
+
+def _held(kept: dict[str, Any]) -> str:
+    if kept["problem"]:
+        return f"{kept['path']} is not used, because it {kept['problem']}"
+    used, most = (text.mebibytes(kept[name]) for name in ("bytes", "max_bytes"))
+    return f"{kept['path']} holds {kept['captures']} captures, in {used} of at most {most}"
+
+
 def gather() -> dict[str, Any]:
     # Not the default cache itself: making that would start the user's recording.
     settings = cache_settings()
@@ -54,6 +75,7 @@ def gather() -> dict[str, Any]:
     return {
         "version": metadata.version("primitive-cache"),
         "cache": settings.model_dump() | {"present_size": stats.size, "max_bytes": stats.max_bytes},
+        "folder": _folder(),
         "policies": registry.names(),
         "onednn": _onednn(),
         "cuda": _cuda(),
@@ -68,6 +90,7 @@ def lines(facts: dict[str, Any]) -> list[str]:
         "version": facts["version"],
         "cache": f"policy {cache['policy']}, size {size}{limit}" if cache["enabled"] else "off",
         **{name: cache[name] for name in ("record", "profile", "warm") if cache[name]},
+        **({"folder": _held(facts["folder"])} if facts["folder"] else {}),
         "policies": ", ".join(facts["policies"]),
     }
     if dnnl["available"]:

@@ -20,6 +20,8 @@ _VARIANTS = (
     *("onnxruntime-int8", "openvino-default", "ctranslate2-int8"),
 )
 _TEXTS = "minilm-mixed", "minilm", "minilm-sorted", "cross-encoder", "minilm-single"
+_DECODERS = "smollm2", "distilgpt2"
+_RESTARTED = "minilm", "resnet18", "wav2vec2", "whisper", *_DECODERS
 _FURTHER = (
     "wavlm",
     "minilm-mixed",
@@ -85,7 +87,7 @@ def _run(a: argparse.Namespace) -> None:
         gpu.kernels()
         gpu.convolutions()
     else:
-        from primitive_cache.bench.speed import networks, precisions, race
+        from primitive_cache.bench.speed import decoding, networks, precisions, race, waits
 
         if a.suite == "examples":
             networks.examples(sizes)
@@ -99,6 +101,12 @@ def _run(a: argparse.Namespace) -> None:
             if not a.sts:
                 raise InputError("accuracy needs --sts FILE")
             precisions.accuracy(a.sts, a.model or (), a.variant or ())
+        elif a.suite == "restarts":
+            waits.restarts(sizes, a.model or _RESTARTED)
+        elif a.suite == "waits":
+            waits.kinds(a.model or _DECODERS)
+        elif a.suite == "decoding":
+            decoding.compare(a.model or _DECODERS, "ctranslate2-int8" in (a.variant or ()))
         elif a.suite == "torch-flatness":
             networks.flatness()
         elif a.suite == "race":
@@ -128,6 +136,9 @@ def main() -> None:
             "precisions",
             "accuracy",
             "new-sizes",
+            "restarts",
+            "waits",
+            "decoding",
             "nan-checks",
             "torch-memory",
             "torch-flatness",

@@ -145,6 +145,17 @@ def _named(field: str, model: Any, request: Request) -> Any:
     return model(**request)[field]
 
 
+def _phonemes(random: Random, batch: int) -> Request:
+    request = _text(random, batch, (12, 60))
+    return request | {"input_ids": request["input_ids"] % 38}
+
+
+def _seeded(model: Any, request: Request) -> Any:
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return _first(model, request)
+
+
 def _generate(model: Any, request: Request, beams: int = 1) -> Any:
     options = {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS, "num_beams": beams}
     options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -244,3 +255,27 @@ ARCHITECTURES = {
     "unet": Architecture(_UNet, _maps("x", (48, 160), 4)),
     "unet-3d": Architecture(_UNet3d, _maps("x", (12, 24), 2, channels=1, rank=3)),
 }
+
+_GEMMA = {"head_dim": 64, "sliding_window": 32}
+_GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}  # type: ignore[dict-item]
+_VITS: dict[str, Any] = {"num_hidden_layers": 2, "upsample_initial_channel": 256}
+_VITS |= {"upsample_rates": [8, 4], "upsample_kernel_sizes": [16, 8]}
+_VITS |= {"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1, 3]]}
+_VITS |= {"prior_encoder_num_flows": 1, "prior_encoder_num_wavenet_layers": 2}
+_VITS |= {"duration_predictor_num_flows": 2, "depth_separable_num_layers": 1}
+
+#: Their captures are slow, or hold for few sizes. No mean counts them.
+HARD_TO_CAPTURE = {
+    "gemma3": Architecture(_hf("Gemma3ForCausalLM", **_DECODER, **_GEMMA), _PROMPT, _generate),
+    "mamba": Architecture(
+        _hf("MambaForCausalLM", **_TOKENS, hidden_size=_WIDTH, num_hidden_layers=2),
+        partial(_text, lengths=(6, 24), pads_left=True),
+        _generate,
+    ),
+    "swin": Architecture(
+        _hf("SwinForImageClassification", embed_dim=64, depths=[2, 1], num_heads=[2, 4]),
+        _maps("pixel_values"),
+    ),
+    "vits": Architecture(_hf("VitsModel", **_VITS), _phonemes, _seeded),
+}
+ARCHITECTURES |= HARD_TO_CAPTURE

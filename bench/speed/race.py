@@ -8,9 +8,9 @@ import os
 import signal
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from time import perf_counter
@@ -103,7 +103,7 @@ def _answer(name: str, variant: str, turn: Sequence[Any]) -> tuple[list[_Answer]
 
 
 @dataclass
-class _Runner:
+class Runner:
     worker: Executor
     pid: int
     times: list[float] = field(default_factory=list)
@@ -113,29 +113,31 @@ class _Runner:
     #: The mean over each result's rows.
     cosines: list[float] = field(default_factory=list)
 
-    @contextmanager
-    def awake(self) -> Iterator[None]:
+    @classmethod
+    def started(cls, stack: ExitStack, load: Callable[..., int], *arguments: Any) -> Runner:
+        """`load` returns its process's id."""
+        worker = stack.enter_context(pool(1))
+        stack.callback(os.kill, pid := worker.submit(load, *arguments).result(), signal.SIGCONT)
+        return cls(worker, pid)
+
+    def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """An idle rival's threads go on spinning, so it is stopped between its turns."""
         os.kill(self.pid, signal.SIGCONT)
-        yield
+        result = self.worker.submit(function, *arguments).result()
         os.kill(self.pid, signal.SIGSTOP)
+        return result
 
 
-def _run(name: str, variants: Sequence[str], arrays: list[list[Any]]) -> dict[str, _Runner]:
+def _run(name: str, variants: Sequence[str], arrays: list[list[Any]]) -> dict[str, Runner]:
     runners, step = {}, -(-len(arrays) // _TURNS)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="primitive-cache-"))
         for variant in variants:
-            worker = stack.enter_context(pool(1))
-            pid = worker.submit(_load, name, variant, folder).result()
-            runners[variant] = _Runner(worker, pid)
-            stack.callback(os.kill, pid, signal.SIGCONT)
+            runners[variant] = Runner.started(stack, _load, name, variant, folder)
         for turn in (arrays[:1], *(arrays[at : at + step] for at in range(1, len(arrays), step))):
             expected = None
             for variant, runner in runners.items():
-                with runner.awake():
-                    answered = runner.worker.submit(_answer, name, variant, turn).result()
-                answers, runner.peak = answered
+                answers, runner.peak = runner.ask(_answer, name, variant, turn)
                 results = [answer.result for answer in answers]
                 expected = expected or results
                 runner.times += [answer.seconds for answer in answers]
@@ -147,7 +149,7 @@ def _run(name: str, variants: Sequence[str], arrays: list[list[Any]]) -> dict[st
 
 def in_turns(
     name: str, variants: Sequence[str], sizes: Sizes, count: int | None
-) -> tuple[dict[str, _Runner], dict[str, float]]:
+) -> tuple[dict[str, Runner], dict[str, float]]:
     """Also return each variant's mean time. Errors are beside the first variant."""
     prepare(name, variants, sizes)
     arrays = [[tensor.numpy() for tensor in request] for request in requests(name, sizes, count)]

@@ -19,12 +19,12 @@ import transformers
 from torch import Tensor, nn
 
 from primitive_cache.bench.speed import rivals
-from primitive_cache.bench.speed.architectures import ARCHITECTURES, Request
+from primitive_cache.bench.speed.architectures import ARCHITECTURES, HARD_TO_CAPTURE, Request
 from primitive_cache.bench.speed.race import error
 from primitive_cache.bench.speed.timing import show
 from primitive_cache.bench.text import seconds
 from primitive_cache.bench.workers import pool
-from primitive_cache.torch import optimize, stats
+from primitive_cache.torch import optimize, seal, stats
 
 _TURNS, _REQUESTS, _WARM_UP = 4, 16, (2, 1, 3)
 _PAUSE = 0.05  # A rival's idle threads spin for a while.
@@ -34,6 +34,7 @@ _HEADER = (
     "new over known",
     "over ONNX Runtime",
     "a request",
+    "first answer",
     "plans",
     "error",
 )
@@ -44,6 +45,7 @@ class _Figures(NamedTuple):
     new_over_known: float
     over_rival: float | None
     seconds: float
+    first: float
     plans: float
     error: float
 
@@ -114,8 +116,12 @@ def _measure(name: str, has_rival: bool) -> _Figures:
     with torch.inference_mode():
         rival = _rival(name, eager) if has_rival else None
         variants: list[Callable[[Request], Any]] = [eager, ours, ours, *([rival] if rival else [])]
+        ends = [perf_counter()]
         for batch in _WARM_UP:
             ours(architecture.draw(random, batch))
+            ends.append(perf_counter())
+        if name in HARD_TO_CAPTURE:
+            seal(fast)
         spent, before = np.zeros(len(variants)), stats(fast)["plans"]
         for _ in range(_TURNS):
             requests = [architecture.draw(random, 1 + at % 2) for at in range(_REQUESTS)]
@@ -131,7 +137,13 @@ def _measure(name: str, has_rival: bool) -> _Figures:
     count, (theirs, new, known, *rest) = _TURNS * _REQUESTS, spent
     plans = (stats(fast)["plans"] - before) / count / 2
     return _Figures(
-        theirs / new, new / known, rest[0] / new if rest else None, new / count, plans, worst
+        theirs / new,
+        new / known,
+        rest[0] / new if rest else None,
+        new / count,
+        ends[1] - ends[0],
+        plans,
+        worst,
     )
 
 
@@ -143,17 +155,28 @@ def compare(patterns: Sequence[str], has_rival: bool) -> None:
     for name, architecture in ARCHITECTURES.items():
         if patterns and not any(pattern in name for pattern in patterns):
             continue
-        if has_rival and not architecture.generates and not _exported(name).exists():
+        exports = has_rival and not architecture.generates and name not in HARD_TO_CAPTURE
+        if exports and not _exported(name).exists():
             with pool(1) as worker:
                 worker.submit(_export, name).exception()  # One that fails has no rival.
         with pool(1) as worker:
-            figures[name] = f = worker.submit(_measure, name, has_rival).result()
+            figures[name] = f = worker.submit(_measure, name, exports).result()
         ratios = ("" if ratio is None else f"{ratio:.2f}" for ratio in f[:3])
-        rows.append((name, *ratios, seconds(f.seconds), f"{f.plans:.1f}", f"{f.error:.0e}"))
-    columns = [[f[at] for f in figures.values() if f[at] is not None] for at in range(3)]
+        rows.append(
+            (
+                name,
+                *ratios,
+                seconds(f.seconds),
+                seconds(f.first),
+                f"{f.plans:.1f}",
+                f"{f.error:.0e}",
+            )
+        )
+    counted = [f for name, f in figures.items() if name not in HARD_TO_CAPTURE]
+    columns = [[f[at] for f in counted if f[at] is not None] for at in range(3)]
     means = (f"{geometric_mean(column):.2f}" if column else "" for column in columns)  # type: ignore[arg-type]
     show(
         "The zoo, on 64 requests after a warm-up",
         _HEADER,
-        [*rows, ("geometric mean", *means, "", "", "")],
+        [*rows, ("geometric mean", *means, "", "", "", "")],
     )

@@ -12,9 +12,11 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from primitive_cache.backends.onednn import pages
 from primitive_cache.backends.onednn.backend import OneDnn, usable_precision
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.caching import context
+from primitive_cache.recordings import folder
 from primitive_cache.torch import capture, eligibility, model_copy, stand_in
 from primitive_cache.torch.capture.self_check import TOO_OLD
 from primitive_cache.torch.report import Expectation, Report, Stats
@@ -59,6 +61,7 @@ def optimize(
     if skip_padding and not fuse:
         raise ValueError("skip_padding=True needs fuse=True, since only a capture finds the mask")
     library.load()  # A missing library or a bad variable should be an error now, not a slow model.
+    folder.configured()
     lowered = usable_precision(precision)
     context.current().set_par_size(_PAR_SIZE)
     no_capture = capture.obstacle() if fuse else ""
@@ -105,6 +108,7 @@ def optimize(
 
 def _freeze(model: nn.Module, report: Report) -> None:
     left = set(offload.freeze(_tensors(model)))
+    pages.trim_heap()
     if names := [name for name, weight in model.named_parameters() if weight in left]:
         cause = "another tensor or process shares their memory"
         cure = "delete any state_dict, view or result with gradients, and optimize again"
@@ -230,6 +234,14 @@ def stats(model: nn.Module) -> Stats:
     if isinstance(report := _report_of(model), str):
         raise ValueError("this model was saved without its counts: pass it to optimize() again")
     return report.stats()
+
+
+def seal(model: nn.Module) -> None:
+    """End the warm-up. From now on no call waits for a capture: a new kind runs layer by layer."""
+    if not (reports := reports_in(model) if isinstance(model, nn.Module) else []):
+        raise ValueError("this model did not come from optimize()")
+    for report in reports:
+        report.is_sealed = True
 
 
 def repack(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from primitive_cache.torch.api import reports_in
+from primitive_cache.torch.runtime.padding import cleared
 
 
 class Comparison(NamedTuple):
@@ -55,10 +56,18 @@ def _floats(result: Any) -> Iterator[Tensor]:
             yield from _floats(item)
 
 
-def _errors(theirs: Tensor, ours: Tensor, has_zeros: bool) -> tuple[float, Tensor]:
-    """Return the relative error, and each row's cosine. With `has_zeros`, those are padding."""
+def _padding_in(ours: Tensor, masks: list[Any]) -> Tensor:
+    """Find the zeros that `skip_padding` wrote. If `run` has reshaped them, they are whole rows."""
+    if same := [mask for mask in masks if mask.shape == ours.shape]:
+        return torch.from_numpy(np.logical_or.reduce(same)) & (ours == 0)
+    is_padded = any(mask.any() and mask.shape[-1:] == ours.shape[-1:] for mask in masks)
+    return (ours == 0).all(-1, keepdim=True) & (is_padded and bool(ours.any()))
+
+
+def _errors(theirs: Tensor, ours: Tensor, masks: list[Any]) -> tuple[float, Tensor]:
+    """Return the relative error, and each row's cosine."""
     is_special = ~theirs.isfinite() & ((theirs == ours) | (theirs.isnan() & ours.isnan()))
-    is_left_out = is_special | (ours == 0) if has_zeros and ours.any() else is_special
+    is_left_out = is_special | _padding_in(ours, masks)
     theirs, ours = (x.masked_fill(is_left_out, 0).reshape(x.shape or 1) for x in (theirs, ours))
     difference = (ours - theirs).abs().max()
     lengths = theirs.norm(dim=-1), ours.norm(dim=-1)
@@ -83,21 +92,24 @@ def compare(
             raise TypeError(f"{name} must be a torch.nn.Module, not {type(model).__name__}")
     if original is optimized:
         raise ValueError("both models are the same one: optimize it without inplace=True")
-    if not (reports := reports_in(optimized)):
+    if not reports_in(optimized):
         raise ValueError("the second model did not come from optimize(): pass the original first")
     if isinstance(requests, Tensor | Mapping | str) or not (requests := list(requests)):
         raise ValueError("requests must be a list of one request or more")
-    has_zeros = any(report.skips_padding for report in reports)
     errors, cosines, seconds = [], [], [0.0, 0.0]
     with torch.inference_mode():
         for request in requests:
-            theirs, ours = (list(_floats(run(model, request))) for model in (original, optimized))
+            theirs, token = list(_floats(run(original, request))), cleared.set(masks := list[Any]())
+            try:
+                ours = list(_floats(run(optimized, request)))
+            finally:
+                cleared.reset(token)
             if original.training or optimized.training:
                 raise ValueError("a model is in training mode: call its eval() first")
             if (shapes := [x.shape for x in theirs]) != (others := [x.shape for x in ours]):
                 raise ValueError(f"the results differ in their shapes: {shapes} and {others}")
             for pair in (pair for pair in zip(theirs, ours, strict=True) if pair[0].numel()):
-                error, rows = _errors(*pair, has_zeros)
+                error, rows = _errors(*pair, masks)
                 errors.append(error)
                 cosines.append(rows)
         if not errors:

@@ -27,6 +27,8 @@ class Stats(TypedDict):
     padding: list[str]
     precisions: dict[str, list[str]]
     captures: list[str]
+    loaded_captures: int
+    is_sealed: bool
     longest_capture_seconds: float
     fallbacks: dict[str, int]
     cuts: dict[str, int]
@@ -71,9 +73,15 @@ class Report:
         self.longest_capture = 0.0
         self.plans = self.winograd_plans = self.unpadded_plans = self.layer_calls = 0
         self.has_warned = False
+        #: The captures that ran out of time.
+        self.overruns = 0
+        #: The graphs that came from the folder.
+        self.loaded = 0
+        self.is_sealed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stored.restore, ("report", dict(vars(self)))
+        """A copy has no graphs, so it must be able to capture."""
+        return stored.restore, ("report", vars(self) | {"is_sealed": False})
 
     def __setstate__(self, old: dict[str, Any]) -> None:
         """Read the attributes that release 644a6ae pickled."""
@@ -110,6 +118,28 @@ class Report:
         """A module's graphs mostly repeat each other, so the largest count of each kind is kept."""
         for kept, new in zip((self.fusions, self.cuts, self.within_plans), counts, strict=True):
             kept[name] = dict(Counter(kept.get(name)) | new)
+
+    def findings(self, name: str) -> tuple[Any, ...]:
+        """Return what the graphs of a module have told so far."""
+        prefix = f"{name}.".lstrip(".")
+        seen = [
+            (k, self.sizes[k], v) for k, v in self.keepers.copy().items() if k.startswith(prefix)
+        ]
+        counts = [Counter(each.get(name)) for each in (self.fusions, self.cuts, self.within_plans)]
+        return name, seen, counts, dict(self.precisions), self.padding
+
+    def adopt(self, findings: tuple[Any, ...]) -> None:
+        name, seen, counts, precisions, padding = findings
+        for weight in seen:
+            self.saw(*weight)
+        self.lowered(name, *counts)
+        self.precisions |= precisions
+        for note in padding:
+            self.note_padding(note)
+
+    def did_not_keep(self, name: str, reason: str) -> None:
+        note = f"did not keep a capture on disk, because {reason}"
+        self.layers[note] = list(dict.fromkeys([*self.layers.get(note, ()), name]))
 
     def captured(self, reasons: list[str], seconds: float) -> None:
         self.captures = [*self.captures, *reasons]
@@ -179,6 +209,8 @@ class Report:
             padding=list(self.padding),
             precisions=_names_by_value(self.precisions),
             captures=list(self.captures),
+            loaded_captures=self.loaded,
+            is_sealed=self.is_sealed,
             longest_capture_seconds=self.longest_capture,
             fallbacks=dict(Counter(self.fallbacks.copy()).most_common()),
             cuts=_totals(self.cuts),
@@ -223,6 +255,10 @@ def _lines(s: Stats) -> Iterator[str]:
     if captures := s["captures"]:
         seconds = s["longest_capture_seconds"]
         yield f"captured {len(captures)} graphs, the longest wait {seconds:.1f} s"
+    if s["loaded_captures"]:
+        yield f"loaded {s['loaded_captures']} graphs from PRIMITIVE_CACHE_DIR"
+    if s["is_sealed"]:
+        yield "is sealed, and captures nothing more"
     for reason, count in s["fallbacks"].items():
         yield f"fell back {count:,} times, because {reason}"
     for number, reason in enumerate(captures, 1):

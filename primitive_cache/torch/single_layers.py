@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -27,6 +28,11 @@ from primitive_cache.torch.weights.arrays import as_array, share
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d
+_REMEMBERED_SHAPES = 64
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return x.mT.contiguous()
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -85,13 +91,14 @@ def _stamp(module: Any, tensors: list[Tensor], code: list[tuple[Any, str]]) -> l
 class LayerForward(StandIn):
     """Reads the module's parameters at each call, and packs them again when they have changed."""
 
-    __slots__ = ("_keeper", "_state")
+    __slots__ = ("_keeper", "_shapes", "_state")
     form = "layer"
 
     def __init__(self, module: nn.Module, report: Report, name: str) -> None:
         super().__init__(module, report, name)
         self._state: _State | None = None
         self._keeper = ""
+        self._shapes: deque[torch.Size] = deque(maxlen=_REMEMBERED_SHAPES)
 
     def drop(self, watch: tracker.Watch) -> None:
         self._state = None
@@ -151,7 +158,7 @@ class LayerForward(StandIn):
         for name, watch in zip(state.names, state.watches, strict=True):
             if watch.is_compared or self.report.compared:
                 self.report.compares(name, watch.is_compared)
-        weights = state.weights
+        weights, is_transposed = state.weights, False
         if isinstance(module, _CONVOLUTIONS):
             if module.padding_mode != "zeros":
                 if (margins := getattr(module, "_reversed_padding_repeated_twice", None)) is None:
@@ -159,13 +166,24 @@ class LayerForward(StandIn):
                 x = functional.pad(x, margins, module.padding_mode)
             maps = x[None] if x.dim() == 3 == weights.weight.ndim - 1 else x
             if not (state.is_channels_last or _is_channels_last(maps)):
-                weights = state.row_major
+                is_transposed = weights.weight.ndim == x.dim() == 3 and self._is_new(x.shape)
+                if is_transposed:
+                    x = _transposed(x).mT
+                else:
+                    weights = state.row_major
         follow_thread_count()
         try:
-            return torch.from_numpy(call.run_layer(weights, share(x)))
+            result = torch.from_numpy(call.run_layer(weights, share(x)))
         except (InputError, UnsupportedError, BufferError) as error:
             # PyTorch either can do it, or raises the error that its users expect.
             raise RefusalError(f"a layer refuses its input ({error})") from None
+        return _transposed(result.mT) if is_transposed else result
+
+    def _is_new(self, shape: torch.Size) -> bool:
+        """Only channels-last signals run on tiles. Transposing costs less than a new primitive."""
+        is_new = bool(self._shapes) and shape not in self._shapes
+        self._shapes.append(shape)
+        return is_new
 
     @torch.no_grad()
     def _load(self, module: Any, tensors: list[Tensor]) -> _State:

@@ -46,7 +46,8 @@ def graphs(model):
 
 @pytest.mark.parametrize(("layers", "first"), [(2, 1), (30, 2)])
 def test_a_large_model_has_its_graph_for_one_row_after_the_first_call(layers, first):
-    model = nn.Sequential(*(m for _ in range(layers) for m in (nn.Linear(4, 4), nn.Tanh())))
+    model = Net(lambda m, x: m.line(x) if len(x) == 1 else -m.line(x))
+    model.line = nn.Sequential(*(m for _ in range(layers) for m in (nn.Linear(4, 4), nn.Tanh())))
     fast = optimize(model.eval())
     compare(fast, model, X, ours=layers)
     assert graphs(fast) == first and gc.isenabled()

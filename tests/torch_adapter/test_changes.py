@@ -121,7 +121,7 @@ def test_sizes_and_dtypes_still_choose_the_graph():
     fast, model = warmed(torch.randn(4, 8))
     for rows in (5, 7, 8, 9, 3, 1, 1, 1, 10):
         assert_same(fast(x := torch.randn(rows, 8)), model(x))
-    assert "captured 3 graphs" in summary(fast)
+    assert "captured 2 graphs" in summary(fast)
     with pytest.raises(RuntimeError, match="same dtype"):
         fast(torch.randn(4, 8).double())
 
@@ -146,11 +146,11 @@ def test_a_weight_that_was_replaced_is_let_go_at_the_next_call():
     assert old() is None
 
 
-def test_a_reset_of_dynamo_costs_a_capture():
+def test_a_reset_of_dynamo_costs_no_capture():
     fast, model = warmed(x := torch.randn(4, 8))
     torch._dynamo.reset()
     assert_same(fast(x), model(x))
-    assert "captured 2 graphs" in summary(fast)
+    assert "ran 4 plans" in summary(fast) and "captured 1 graphs" in summary(fast)
 
 
 class Casting(nn.Module):
@@ -188,3 +188,17 @@ def test_a_shallow_copy_has_its_own_attributes_once_optimized():
     twin.scale = model.scale = 5.0
     assert_same(twin(x), model(x))
     assert not torch.allclose(fast(x), model(x))
+
+
+def test_a_method_under_another_name_than_its_own_is_watched(monkeypatch):
+    class Assigned(Casting):
+        last = lambda self, y: y + 1  # noqa: E731
+
+        def forward(self, x):
+            return self.last(self.line(x))
+
+    fast, x = optimize(model := Assigned().eval()), torch.randn(4, 8)
+    assert_same(fast(x), model(x))
+    monkeypatch.setattr(Assigned, "last", lambda self, y: y + 2)
+    assert_same(fast(x), model(x))
+    assert "ran 2 plans" in summary(fast)

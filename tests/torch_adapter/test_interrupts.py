@@ -67,7 +67,7 @@ def test_a_first_calls_guards_do_not_swallow_it():
         return stats(fast)["captures"]
 
     def within_guards(frame, event, argument):
-        if frame.f_code.co_name == "guard" and is_captured():
+        if frame.f_code.co_name == "hold" and is_captured():
             sys.setprofile(None)
             signal.raise_signal(signal.SIGUSR1)
 

@@ -289,3 +289,13 @@ def test_packed_weights_are_counted_and_freed():
     del fast
     gc.collect()
     assert pc.memory().weights.current == before
+
+
+def test_a_single_1d_layer_runs_new_lengths_on_tiles():
+    fast = optimize(model := nn.Conv1d(8, 16, 3, padding=1).eval(), fuse=False)
+    for length in 900, *range(1000, 1040):
+        before = pc.memory().primitives.current
+        compare(fast, model, torch.randn(1, 8, length), ours="conv")
+    assert (
+        pc.memory().primitives.current - before < 8 << 10
+    )  # A primitive takes several times that.

@@ -6,11 +6,12 @@ import math
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
 import primitive_cache as pc
-from primitive_cache.torch import optimize, stats, summary
+from primitive_cache.torch import comparison, optimize, stats, summary
 from support.torches import assert_same, running
 
 WIDTH = 32
@@ -323,3 +324,22 @@ def test_encoders_of_transformers(kind):
             )
         assert_same(ours, [cleared(theirs[0], mask), *theirs[1:]])
     assert stats(fast)["unpadded_plans"] >= 3 and not stats(fast)["fallbacks"]
+
+
+def test_compare_leaves_out_no_zero_but_those_of_the_padding():
+    config = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 32}
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **config)).eval()
+    fast, mask = optimize(model, skip_padding=True), torch.ones(2, 6).long().tril(3)
+    requests = [{"input_ids": 9 * mask, "attention_mask": mask}]
+
+    def flat(model, request):
+        return model(**request)[0].flatten(0, 1)
+
+    def spoiled(model, request):
+        states = model(**request)[0]
+        states[0, 0] *= model is not fast
+        return states
+
+    assert comparison.compare(model, fast, requests).largest_error < 1e-4
+    assert comparison.compare(model, fast, requests, flat).largest_error < 1e-4
+    assert comparison.compare(model, fast, requests, spoiled).least_cosine == 0

@@ -17,6 +17,7 @@ from torch.nn import functional
 import primitive_cache as pc
 from primitive_cache.backends.onednn.arena import Lease, Pool
 from primitive_cache.backends.onednn.backend import OneDnn
+from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.schedule import Run
 from primitive_cache.caching.context import current
 from primitive_cache.graph.ir import OPERATOR
@@ -476,3 +477,13 @@ def test_a_short_sentence_is_planned_once():
     for length in list(range(2, 17)) * 34:
         compare(fast, model, torch.randn(1, length, 8), ours=1)
     assert pc.stats().misses == 15 and pc.stats().promotions == 0
+
+
+def test_light_steps_leave_the_thread_count_as_it_was_even_after_a_refusal():
+    model = nn.Sequential(nn.Linear(4, 16), nn.LayerNorm(16), nn.Tanh(), nn.LayerNorm(16)).eval()
+    fast, before = optimize(model), library.load().team_size()
+    for x in *[torch.randn(3, 4)] * 6, torch.full((3, 4), torch.nan):
+        with torch.no_grad():
+            assert_same(fast(x), model(x))
+        assert library.load().team_size() == torch.get_num_threads() == before
+    assert "ran 6 plans" in summary(fast)

@@ -101,11 +101,11 @@ def test_an_input_that_eager_rejects_leaves_the_share_as_it_was():
 def test_each_capture_has_its_reason():
     (model := TwoLines(lambda m, x: m.a(x) * m.scale).eval()).scale = 2.0
     fast = optimize(model)
-    steps(fast, X), steps(fast, X[:1])
+    steps(fast, X), steps(fast, X[:1, None])
     fast.scale = 3.0
-    steps(fast, X[:1])
+    steps(fast, X[:1, None])
     first, second, third = stats(fast)["captures"]
-    assert "first call" in first and "args[0]" in second and "module.scale == 2.0" in third
+    assert "first call" in first and "kwargs['x']" in second and "module.scale == 2.0" in third
     assert "captured 3 graphs" in summary(fast) and third in summary(fast)
     assert json.loads(json.dumps(stats(fast))) == stats(fast)
 

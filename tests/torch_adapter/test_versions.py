@@ -59,10 +59,10 @@ def test_a_tested_pytorch_needs_no_self_check():
 
 NAMES = [
     "torch._dynamo.run",
-    "torch._dynamo.guard_failures",
+    "torch._dynamo.run",
     "torch._dynamo.utils._get_fake_value_impl",
     "torch._C._select_conv_backend",
-    "torch._guards.TracingContext.get_traced_code",
+    "torch._dynamo.output_graph.OutputGraphCommon",
     "torch.fx.experimental.symbolic_shapes.ShapeEnv._produce_dyn_sizes_from_int_tuple",
 ]
 

@@ -219,7 +219,7 @@ def test_a_token_is_one_plan_that_does_not_depend_on_the_length():
             expected, state = model(*state), fast(*state)
             assert_same(state, expected)
     assert (pc.stats().misses, pc.stats().hits) == (1, 8)
-    assert "let PyTorch run within a plan: cat, because it has a size" in summary(fast)
+    assert "let PyTorch run within a plan: appended, because it grows a cache" in summary(fast)
 
 
 class Recurring(nn.Module):

@@ -27,6 +27,12 @@ def mapped(nbytes: int) -> tuple[mmap.mmap, int]:
     return memory, start + -start % HUGE_PAGE
 
 
+def trim_heap() -> None:
+    """Give the heap's free pages back. glibc keeps those that lie below anything in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _start_of(memory: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 

@@ -63,6 +63,8 @@ class Step(NamedTuple):
     primitive: Handle
     arguments: dict[int, Buffer]
     sweep: Sweep | None = None
+    #: Whether it ends sooner on one thread, and takes the size of its team only when it runs.
+    is_light: bool = False
 
 
 #: Python code between two steps. It gets the scratch memory, and what `run` got as `out`.

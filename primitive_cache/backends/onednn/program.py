@@ -27,6 +27,8 @@ from primitive_cache.backends.protocol import Packing, Supply
 from primitive_cache.ir.tensors import OUTPUT, SCRATCH, Tensor, coalesce
 
 _MAPPED_FROM = 256 << 10
+_LIGHT = "binary", "eltwise_forward", "layer_normalization_forward", "reduction", "reorder"
+_LIGHT_BYTES = 48 << 10
 
 
 def _is_spread(tensor: Tensor) -> bool:
@@ -47,6 +49,11 @@ class Kernel:
 
 def _name(desc: PrimitiveDesc) -> str:
     return f"{desc.kind},{desc.implementation}"
+
+
+def _is_light(name: str, arguments: dict[int, Buffer]) -> bool:
+    is_simple = name.partition(",")[0] in _LIGHT
+    return is_simple and all(each.layout.nbytes <= _LIGHT_BYTES for each in arguments.values())
 
 
 class Program(Assembly):
@@ -122,14 +129,17 @@ class Program(Assembly):
             self._primitives[desc], nbytes = footprint.create(desc)
             self.nbytes += nbytes
         pad = desc.memory_desc(Arg.SCRATCHPAD) if desc.nbytes(Arg.SCRATCHPAD) else None
-        self._steps.append((Step(self._primitives[desc], arguments, sweep), pad))
+        step = Step(self._primitives[desc], arguments, sweep, _is_light(desc.kind, arguments))
+        self._steps.append((step, pad))
 
-    def add_shared(self, kernel: Kernel, arguments: Mapping[int, Tensor]) -> None:
-        """Add a primitive that takes its sizes when it runs."""
+    def add_shared(self, kernel: Kernel, arguments: Mapping[int, Tensor | Buffer]) -> None:
+        """Add a primitive that is a part of its own, and takes these layouts as they are."""
         self._names.append(kernel.name)
         buffers = {number: self.buffer(tensor) for number, tensor in arguments.items()}
         pad = kernel.pad if kernel.pad.nbytes else None
-        self._steps.append((Step(kernel.primitive, buffers), pad))
+        self._steps.append(
+            (Step(kernel.primitive, buffers, None, _is_light(kernel.name, buffers)), pad)
+        )
 
     def reorder(self, src: Buffer, dst: Buffer, sweep: Sweep | None = None) -> None:
         if (layouts := (src.layout, dst.layout)) not in self._reorders:

@@ -122,6 +122,8 @@ class _BoundFrame(Frame):
         self.memories: dict[int, list[tuple[int, int]]] = defaultdict(list)
         weakref.finalize(self, _destroy, lib, self.memories).atexit = False
         self.calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._team = self._threads = lib.team_size()
+        self._set_threads = lib.openmp.set_threads if lib.openmp and lib.openmp.may_toggle else None
         self._scratch = schedule.slots.total
         known: dict[tuple[object, int, int], int] = {}
         self._stream = lib.new("stream", "stream_create", lib.engine, Setting.stream_default_flags)
@@ -139,9 +141,22 @@ class _BoundFrame(Frame):
             if isinstance(piece, Run):
                 self._add(Run(piece.plan, [(slots[at], n) for at, n in piece.places]), known)
             else:
-                self.calls.append((partial(_act, piece, slots), ()))
+                self._append(partial(_act, piece, slots))
         if flat:
-            self.calls.append((_BoundFrame._refuse_flat_rows, ()))
+            self._append(_BoundFrame._refuse_flat_rows)
+        self._use_threads(self._team)
+
+    def _append(
+        self, function: Callable[..., Any], *arguments: Any, is_light: bool = False
+    ) -> None:
+        self._use_threads(1 if is_light else self._team)
+        self.calls.append((function, arguments))
+
+    def _use_threads(self, count: int) -> None:
+        """Waking another thread takes longer than a light step."""
+        if count != self._threads and self._set_threads:
+            self._threads = count
+            self.calls.append((self._set_threads, (count,)))
 
     def _add(self, run: Run, known: dict[tuple[object, int, int], int]) -> None:
         """The places of `run` name the schedule's own slots."""
@@ -172,9 +187,9 @@ class _BoundFrame(Frame):
                         memory = known[key] = self._new(*key)
                     arguments += ARGUMENT.pack(number, memory)
                 call = passed(step.primitive), self._passed_stream, len(step.arguments), arguments
-                self.calls.append((execute, call))
+                self._append(execute, *call, is_light=step.is_light)
         if plan.check is not None and not diverted:
-            self.calls.append((partial(_check, run), ()))
+            self._append(partial(_check, run))
 
     def _new(self, layout: MemoryDesc, slot: int, offset: int) -> int:
         pointer, quick = c_void_p(), self._lib.quick
@@ -197,11 +212,16 @@ class _BoundFrame(Frame):
                     bind(memory, at + offset)
 
     def run(self, steps: Steps) -> None:
-        for function, arguments in self.calls:
-            if not arguments:
-                function(self)
-            elif status := function(*arguments):
-                check(status, "primitive_execute")
+        try:
+            for function, arguments in self.calls:
+                if not arguments:
+                    function(self)
+                elif status := function(*arguments):
+                    check(status, "primitive_execute")
+        except BaseException:
+            if self._set_threads:
+                self._set_threads(self._team)
+            raise
 
     def _refuse_flat_rows(self) -> None:
         if self._rows <= _FEW_ROWS:

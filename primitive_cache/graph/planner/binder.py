@@ -124,9 +124,11 @@ def bare(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return Tensor(*result[:3], OUTPUT), *[t and Tensor(*t[:3], at) for at, t in enumerate(inputs)]
 
 
-def compiled(describe: Describe, options: Any, tensors: Sequence[Tensor | None]) -> OneDnnPlan:
+def compiled(
+    describe: Describe, options: Any, tensors: Sequence[Tensor | None], supply: Supply | None = None
+) -> OneDnnPlan:
     given = bare(tensors)
-    return compile_exact(describe(options, *given), given[0])
+    return compile_exact(describe(options, *given), given[0], supply)
 
 
 def by_rule(options: tuple[Any, ...], result: Tensor, *inputs: Tensor | None) -> Descriptor:

@@ -68,7 +68,7 @@ def tiled(b: Binder, r: Rows, *tensors: Any) -> list[Piece]:
     b.lose(r.cost * spare * count + costs.STEP * (count - 1))
     pieces = list[Piece]()
     for start, length in spans:
-        plan = b.part((r.name, length), partial(_compiled, r, tensors, length))
+        plan = b.part((r.name, length), partial(_compiled, b, r, tensors, length))
         for index in itertools.product(*map(range, loops)):
             shifts = [0] * len(tensors)
             for at, pitch in zip(r.moving, r.pitches, strict=True):
@@ -79,14 +79,14 @@ def tiled(b: Binder, r: Rows, *tensors: Any) -> list[Piece]:
     return pieces
 
 
-def _compiled(r: Rows, tensors: Sequence[Any], length: int) -> Any:
-    return binder.compiled(r.describe, r.options, r.tile(tensors, length))
+def _compiled(b: Binder, r: Rows, tensors: Sequence[Any], length: int) -> Any:
+    return binder.compiled(r.describe, r.options, r.tile(tensors, length), b.supply)
 
 
 def _fixed(b: Binder, r: Rows, *tensors: Any) -> list[Piece]:
     """The kernel for rows whose number is the same in every call."""
     b.spend(r.has_weights * r.cost * (rows := tensors[-1].shape[0]))
-    return [b.piece(b.part((r.name, rows), partial(_compiled, r, tensors, rows)), tensors)]
+    return [b.piece(b.part((r.name, rows), partial(_compiled, b, r, tensors, rows)), tensors)]
 
 
 def _untiled(b: Binder, r: Rows, *tensors: Any) -> list[Piece]:

@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from primitive_cache.torch.capture.guards import GIVEN
 from primitive_cache.torch.stand_in import StandIn
 
 _ENVIRONMENT = {"environ", "environb", "getenv", "getenvb"}
@@ -63,7 +64,7 @@ def _unguarded_forms(entries: Sequence[Any], code: Sequence[CodeType]) -> Iterab
     )
     for entry in entries:
         value, name = entry.value, entry.orig_guard.name
-        is_given = name.startswith(("L['args']", "L['kwargs']"))
+        is_given = name.startswith(GIVEN)
         if isinstance(value, float):
             is_unguarded = value == 0 and not name.endswith((".p", "dropout"))
         elif isinstance(value, tuple):
@@ -81,12 +82,19 @@ def _unguarded_forms(entries: Sequence[Any], code: Sequence[CodeType]) -> Iterab
             yield name
 
 
+def _renamed(kind: type, code: Sequence[CodeType]) -> set[str]:
+    """Return the traced methods that were assigned to a class, as a lambda may be."""
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    renamed = ((k, f) for k, f in members if inspect.isfunction(f) and f.__code__.co_name != k)
+    return {name for name, function in renamed if function.__code__ in code}
+
+
 def _methods(entries: Sequence[Any], code: Sequence[CodeType]) -> list[tuple[Any, str]]:
     """Dynamo takes an object's class for proof of its methods, but programs patch those."""
     traced, places = {each.co_name for each in code} | {"forward"}, list[tuple[Any, str]]()
     values = (e.value for e in entries if not isinstance(e.value, Tensor | ModuleType | StandIn))
     for kind in dict.fromkeys(map(type, values)):
-        for name in sorted(traced):
+        for name in sorted(traced | _renamed(kind, code)):
             method = inspect.getattr_static(kind, name, None)
             if inspect.isfunction(method) and method is not getattr(nn.Module, name, None):
                 if issubclass(kind, nn.Module):
@@ -117,7 +125,7 @@ class Assumptions:
         texts += [item for text in texts if type(text) is tuple for item in text]
         self._texts = {text.lower() for text in texts if type(text) is str}
         self._environment: tuple[Any, dict[str, str]] | None = None
-        if any(_ENVIRONMENT & {*c.co_names} or c is _READ_VARIABLE for c in code):
+        if any(_ENVIRONMENT & {*c.co_names} or c == _READ_VARIABLE for c in code):
             self._environment = _environment()
         self._forms: dict[str, tuple[CodeType, Any]] = {}
         for name in _unguarded_forms(entries, code):
@@ -141,6 +149,16 @@ class Assumptions:
             for key in keys
         )
 
+    def described(self) -> list[Any]:
+        """Return what another process must find too, if it is to use the graph."""
+        variables = self._environment[1].items() if self._environment else ()
+        forms = [
+            (name, [k for k in form if self._may_read([k])] if _is_registry(name, form) else form)
+            for name, (_, form) in self._forms.items()
+        ]
+        read = sorted(item for item in variables if self._may_read(item[:1]))
+        return [self._names, self._values, forms, read]
+
     def verify(self, scope: dict[str, Any]) -> None:
         """Call this once Dynamo's guards have passed."""
         values = list(map(getattr, self._owners, self._names, itertools.repeat(None)))
@@ -154,11 +172,14 @@ class Assumptions:
             self._environment = now
         for name, (reader, form) in self._forms.items():
             if (found := _form(eval(reader, scope))) != form:
-                is_registry = "G['" in name and isinstance(form, list)
-                changed = set(found) ^ set(form) if is_registry else None
+                changed = set(found) ^ set(form) if _is_registry(name, form) else None
                 if not changed or self._may_read(changed):
                     raise StaleError(f"{name} has changed")
                 self._forms[name] = reader, found
+
+
+def _is_registry(name: str, form: Any) -> bool:
+    return "G['" in name and isinstance(form, list)
 
 
 def _environment() -> tuple[Any, dict[str, str]]:

@@ -19,7 +19,7 @@ import torch
 from torch import fx
 
 from primitive_cache.errors import RefusalError
-from primitive_cache.torch.capture import strides
+from primitive_cache.torch.capture import batch_of_one, strides
 from primitive_cache.torch.lowering import effects, nodes
 
 #: Dynamo would draw them all before the graph.
@@ -72,6 +72,8 @@ class Examples:
 
     def __init__(self) -> None:
         self._probe = strides.Probe()
+        #: Dynamo drops the nodes that only Python has used.
+        self.numbers: list[batch_of_one.Number] = []
 
     def corrected(self, compute: Callable[[], Any], node: fx.Node) -> Any:
         _require_pythons_number(node)
@@ -97,6 +99,8 @@ class Examples:
         finally:
             node.target = target
         self._probe.correct(node, value)
+        if isinstance(value, int | float | nodes.Symbolic):
+            self.numbers.append((target, list(map(nodes.example, node.args)), value))
         return value
 
 

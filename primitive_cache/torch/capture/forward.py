@@ -11,10 +11,21 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from primitive_cache.backends.onednn import pages
 from primitive_cache.torch import eligibility, stored
-from primitive_cache.torch.capture import batch_of_one, graphs, self_check, settings, signals
+from primitive_cache.torch.capture import (
+    arguments,
+    batch_of_one,
+    job,
+    kept,
+    self_check,
+    settings,
+    signals,
+)
 from primitive_cache.torch.capture.assumptions import StaleError
-from primitive_cache.torch.capture.graphs import MISS, FailureError, Graphs
+from primitive_cache.torch.capture.captured import Captured
+from primitive_cache.torch.capture.graphs import MISS, Graphs
+from primitive_cache.torch.capture.job import FailureError
 from primitive_cache.torch.capture.recovery import RerunError
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.stand_in import StandIn
@@ -24,17 +35,21 @@ _MOST_CAPTURES, _LONG_CAPTURE = 8, 0.5
 # A `forward` that changes what it reads would be captured at every call. So after a few captures
 # whose graphs never ran again, this many calls go without.
 _MOST_UNUSED, _PAUSE = 4, 256
+# So they do after this many graphs for one size each, if captures have taken so many seconds.
+_MOST_PINNED, _NOTICEABLE = 2, 2.0
+SEALED = "it got a new kind of call after seal()"
 
 
 @stored.restores("capture")
 class CapturedForward(StandIn):
-    __slots__ = ("_captures", "_failure", "_graphs", "_unused", "_waited")
+    __slots__ = ("_captures", "_failure", "_graphs", "_seconds", "_unused", "_waited")
     form = "capture"
 
     def __init__(self, module: nn.Module, report: Report, name: str) -> None:
         super().__init__(module, report, name)
         self._graphs = Graphs(report, name)
         self._captures = self._unused = self._waited = 0
+        self._seconds = 0.0
         #: Why nothing more is captured.
         self._failure = ""
 
@@ -59,23 +74,26 @@ class CapturedForward(StandIn):
 
     def _answer(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         tried, stale, is_lasting = self._graphs, "", False
+        call = module, *arguments.by_keyword(type(module).forward, args, kwargs)
         try:
             try:
-                if (result := tried.run(module, args, kwargs)) is not MISS:
+                if (result := tried.run(*call)) is MISS:
+                    result = tried.run_copies(
+                        *call, lambda: type(module).forward(module, *args, **kwargs)
+                    )
+                if result is not MISS:
                     self._unused = 0
                     return result
             except StaleError as error:
                 stale = str(error)
-            if reason := self._obstacle(module):
+            if reason := self._obstacle(*call):
                 raise FailureError(reason, is_lasting=False)
             # Guards swallow a signal handler's exception too, so signals wait for the graph.
             with ExitStack() as holding:
                 with self_check.lock:
                     held = holding.enter_context(signals.held())
-                    self._capture(
-                        module, args, kwargs, held, stale if self._graphs is tried else ""
-                    )
-                if (result := self._graphs.run(module, args, kwargs, holding.close)) is not MISS:
+                    self._capture(call, held, stale if self._graphs is tried else "")
+                if (result := self._graphs.run(*call, start=holding.close)) is not MISS:
                     return result
             reason = "its graph does not fit the call that it was made for"
         except (RerunError, StaleError) as error:
@@ -100,58 +118,64 @@ class CapturedForward(StandIn):
                 if count > 1 or eligibility.is_only_planned(child):
                     install(child, self.report, name)
 
-    def _obstacle(self, module: nn.Module) -> str:
+    def _obstacle(self, module: nn.Module, args: Any, kwargs: Any) -> str:
         if self._failure:
             return self._failure
+        if self.report.is_sealed:
+            return SEALED
         if self._captures >= _MOST_CAPTURES:
             return f"it has been captured {_MOST_CAPTURES} times"
-        if self._unused >= _MOST_UNUSED and self._waited < _PAUSE:
+        if self._waited < _PAUSE and (reason := self._waste(module, args, kwargs)):
             self._waited += 1
-            return "each call needs another capture"
-        if graphs.is_capturing():
+            return reason
+        if job.is_capturing():
             return "it was called in the middle of a capture"
         inner = (inner for inner in module.modules() if inner is not module)
         return "a module in it has hooks" if any(map(eligibility.has_foreign_hooks, inner)) else ""
 
-    def _capture(
-        self, module: nn.Module, args: Any, kwargs: Any, held: signals.Held, stale: str
-    ) -> None:
+    def _waste(self, *call: Any) -> str:
+        """Return why another graph would probably serve this call alone."""
+        if self._seconds > _NOTICEABLE and self._graphs.count_pinned(*call) >= _MOST_PINNED:
+            return "each size needs another capture, since `forward` uses it as a plain number"
+        return "each call needs another capture" if self._unused >= _MOST_UNUSED else ""
+
+    def _capture(self, call: Any, held: signals.Held, stale: str) -> None:
         """Afterwards a graph fits the call. If there is a reason why they are `stale`, all go."""
         if self._failure:  # Another thread has failed meanwhile.
             raise FailureError(self._failure, is_lasting=False)
         self._require_working_pytorch(is_in_doubt=False)
         if stale:
             self._graphs = Graphs(self.report, self.name)
+        elif self._graphs.find(*call):
+            return
         start = perf_counter()
         try:
-            reasons = self._add_graphs(module, args, kwargs, held, stale)
+            reasons = self._add_graphs(call, held, stale)
         except Exception as error:
             self._explain(error)
             raise
-        if reasons:
-            self._captures, self._unused, self._waited = self._captures + 1, self._unused + 1, 0
-            _collect_garbage(perf_counter() - start)
-            self.report.captured(reasons, perf_counter() - start)
+        self._captures, self._unused, self._waited = self._captures + 1, self._unused + 1, 0
+        _collect_garbage(perf_counter() - start if reasons else 0)
+        self._seconds += (seconds := perf_counter() - start)
+        self.report.captured(reasons, seconds)
 
-    def _add_graphs(
-        self, module: nn.Module, args: Any, kwargs: Any, held: signals.Held, stale: str
-    ) -> list[str]:
-        """Return the reason for each new graph."""
-        job, subject = self._graphs.capture(module, args, kwargs, held), self.name or "the model"
-        if job.graph is None:
-            return []
+    def _add_graphs(self, call: Any, held: signals.Held, stale: str) -> list[str]:
+        """Return the reason for each graph that had to be captured."""
+        graphs, subject, reasons = self._graphs, self.name or "the model", []
+
+        def add(call: Any, reason: str) -> Captured:
+            if not (graph := graphs.load(shelf := kept.shelf_for(self.report, self.name, *call))):
+                graph = graphs.capture(shelf, held, *call)
+                reasons.append(f"{subject} {reason}")
+            return graph
+
         if self._captures:
-            return [
-                f"{subject} got another kind of call ({stale or job.reason or 'after a reset'})"
-            ]
-        reasons = [f"{subject} got its first call"]
-        if job.nodes >= batch_of_one.FEWEST_NODES and (
-            row := batch_of_one.first_row((args, kwargs))
-        ):
+            add(call, f"got another kind of call ({stale or graphs.misfit(*call)})")
+        elif add(call, "got its first call").is_large and (row := batch_of_one.first_row(call[1:])):
             # If a real call fails in the same way, that one will say so.
             with suppress(FailureError), settings.without_warnings():
-                if self._graphs.capture(module, row[0], row[1], held).graph:
-                    reasons.append(f"{subject} needs another for a batch of one")
+                if not graphs.find(call[0], *row):
+                    add((call[0], *row), "needs another for a batch of one")
         return reasons
 
     def _explain(self, error: Exception) -> None:
@@ -179,6 +203,8 @@ class CapturedForward(StandIn):
 def _collect_garbage(seconds: float) -> None:
     """What Dynamo has left behind holds the model, and would stall a later request."""
     gc.collect(2 if seconds > _LONG_CAPTURE else 1)
+    if seconds > _LONG_CAPTURE:
+        pages.trim_heap()
 
 
 def _drops_padding(module: nn.Module) -> bool:

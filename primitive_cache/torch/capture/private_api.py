@@ -24,6 +24,8 @@ _DYNAMOS_SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     # Otherwise `swap_tensors` would refuse a weight that a capture has seen.
     "invalidate_compile_context_weakrefs": True,
+    # Guards on sizes must be Python, and need no compiler.
+    "enable_cpp_symbolic_shape_guards": False,
     # Plans take a float, such as a norm's eps, as a constant.
     "specialize_float": True,
     # Otherwise a `forward` that calls an LSTM or a GRU would not be captured.
@@ -49,8 +51,10 @@ class Dynamo(NamedTuple):
     #: Each configuration, with the values that a capture needs.
     settings: list[tuple[Any, dict[str, Any]]]
     run_only: Callable[..., Any]
-    guard_failures: dict[Any, list[Any]]
-    traced_code: Callable[[], Any]
+    tracer: Callable[[], Any]
+    guard_builder: type
+    guard_source: Callable[[Any], Any]
+    as_inference: Callable[[], Any]
     size_source: Callable[[Any, int], Any]
     compute_example: Patch
     select_convolution: Patch
@@ -105,12 +109,15 @@ def load() -> Dynamo:
             # Sizes that happen to be equal, as in a square image, need not stay so.
             _settings("torch.fx.experimental._config", {"use_duck_shape": False}),
         ],
-        # It runs a known graph or else nothing. The public stance for that holds for all threads.
+        # It compiles nothing, and ends a context such as autocast that an error has left open.
         run_only=_resolved("torch._dynamo:run"),
-        # It says why the earlier graphs did not fit a call.
-        guard_failures=_resolved("torch._dynamo:guard_failures"),
-        # The functions that a graph was traced from tell what else it assumes.
-        traced_code=_resolved("torch._guards:TracingContext.get_traced_code"),
+        # It knows the functions that a graph was traced from, and what its guards are built of.
+        tracer=_resolved("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"),
+        # With these two, guards are built again without a capture.
+        guard_builder=_resolved("torch._dynamo.guards:CheckFunctionManager"),
+        guard_source=_resolved("torch._dynamo.output_graph:OutputGraphCommon"),
+        # Within it, guards see no difference between `no_grad`, `inference_mode` and their tensors.
+        as_inference=_resolved("torch._C:_AutoDispatchBelowADInplaceOrView"),
         size_source=lambda tensor, axis: source(tensor, size, axis),
         # Every node passes here, where wrong strides can be corrected before the next is traced.
         compute_example=_patch("torch._dynamo.utils", "_get_fake_value_impl"),

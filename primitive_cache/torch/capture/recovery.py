@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -101,7 +101,7 @@ class Recovery:
         # Otherwise eager would raise the same error, and large writes are not worth a copy.
         self._is_needed = may_catch or has_checks or has_assert
 
-    def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    def run(self, function: Callable[..., Any], *inputs: Any) -> Any:
         written = [inputs[at] for at in self._written]
         is_cheap = sum([x.nbytes for x in written]) <= _CHEAP_TO_COPY
         if not self._can_undo or not (self._is_needed or is_cheap):

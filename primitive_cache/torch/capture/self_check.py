@@ -14,6 +14,7 @@ from primitive_cache.caching.cache import PrimitiveCache
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.torch import eligibility
 from primitive_cache.torch.capture import graphs, private_api, signals
+from primitive_cache.torch.capture.job import FailureError
 from primitive_cache.torch.report import Report
 
 #: A fork waits for this, since its child could finish neither an import nor a capture.
@@ -36,7 +37,7 @@ def obstacle(is_in_doubt: bool = False) -> str:
                 cause = _trial()
         except UnsupportedError as error:
             cause = str(error)
-        except graphs.FailureError:  # torch.compile is turned off, so the trial must wait.
+        except FailureError:  # torch.compile is turned off, so the trial must wait.
             pass
     return cause and f"captures do not work on PyTorch {torch.__version__} ({cause})"
 
@@ -86,7 +87,7 @@ def _trial() -> str:
             torch.no_grad(),
         ):
             return _compare(held)
-    except graphs.FailureError as failure:
+    except FailureError as failure:
         if not failure.is_lasting:
             raise
         return str(failure)
@@ -97,7 +98,7 @@ def _trial() -> str:
 def _compare(held: signals.Held) -> str:
     model, report = _Sample().eval(), Report()
     captured = graphs.Graphs(report, "")
-    captured.capture(model, ({"maps": _numbers(2, 2, 1, 5)},), {}, held)
+    captured.capture(None, held, model, ({"maps": _numbers(2, 2, 1, 5)},), {})
     given = {"maps": _numbers(3, 2, 1, 7)}
     for _ in range(2):
         if (result := captured.run(model, (given,), {})) is graphs.MISS or not report.plans:

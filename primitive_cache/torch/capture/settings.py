@@ -28,12 +28,27 @@ _CACHE_WARNING = "ignore", re.compile("Dynamo detected a call to a `functools"),
 def for_capture(dynamo: Dynamo, *callbacks: tuple[Patch, Callable[..., Any]]) -> Iterator[None]:
     """`callbacks` are the patches that belong to one capture."""
     with ExitStack() as stack:
-        for config, values in dynamo.settings:
-            stack.enter_context(config.patch(**values))
+        stack.enter_context(configured(dynamo))
         for (home, name), instead in (*callbacks, *_patches(dynamo)):
             stack.enter_context(_on_this_thread(home, name, instead))
         stack.enter_context(_quietly())
-        if gc.isenabled():  # Collections would take a twelfth of the time.
+        stack.enter_context(without_collections())
+        yield
+
+
+@contextmanager
+def configured(dynamo: Dynamo) -> Iterator[None]:
+    with ExitStack() as stack:
+        for config, values in dynamo.settings:
+            stack.enter_context(config.patch(**values))
+        yield
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """They would take a twelfth of a capture's time."""
+    with ExitStack() as stack:
+        if gc.isenabled():
             stack.callback(gc.enable)
             gc.disable()
         yield

@@ -13,6 +13,7 @@ from primitive_cache.torch.lowering import effects, nodes
 from primitive_cache.torch.lowering.padding import mark_padding
 from primitive_cache.torch.lowering.partition import Input, Partition
 from primitive_cache.torch.lowering.passes import PASSES
+from primitive_cache.torch.lowering.passes.caches import append_in_place
 from primitive_cache.torch.lowering.passes.rebinding import keep_old_objects
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime.loader import Loader
@@ -26,8 +27,17 @@ class Lowered(NamedTuple):
     loader: Loader | None = None
 
 
-def lower(module: fx.GraphModule, inputs: Sequence[Input], report: Report, name: str) -> Lowered:
-    """`name` is that of the captured module within its model."""
+def lower(
+    module: fx.GraphModule,
+    inputs: Sequence[Input],
+    report: Report,
+    name: str,
+    appends: bool = False,
+) -> Lowered:
+    """`name` is that of the captured module within its model.
+
+    If it `appends` to caches in place, the caller must run `caches.settle` after each call.
+    """
     try:
         _require_plain(module.graph)
     except RefusalError as refusal:
@@ -35,7 +45,10 @@ def lower(module: fx.GraphModule, inputs: Sequence[Input], report: Report, name:
     keep_old_objects(module)
     for rewrite in PASSES:
         rewrite(module.graph)
-    partition = Partition(module.graph, inputs, report, mark_padding(module.graph, report, name))
+    padded = mark_padding(module.graph, report, name)
+    if appends:
+        append_in_place(module.graph)
+    partition = Partition(module.graph, inputs, report, padded)
     graph = partition.lowered()
     partition.coverage.tell(report, name)
     if graph is None:
@@ -68,11 +81,11 @@ def _require_plain(graph: fx.Graph) -> None:
         raise RefusalError("it computes gradients")
     if any(map(effects.changes_shapes, graph.nodes)):
         raise RefusalError("it changes a tensor's shape or .data in place, or uses out=")
-    require_stock(graph)
+    require_stock(nodes.definitions(graph))
 
 
-def require_stock(graph: fx.Graph) -> None:
-    for home, name in nodes.definitions(graph):
+def require_stock(definitions: Sequence[tuple[Any, str]]) -> None:
+    for home, name in definitions:
         if not eligibility.is_stock(getattr(home, name)):
             raise RefusalError(f"{home.__name__}.{name} is patched")
 

@@ -122,6 +122,7 @@ class Stretches:
             sources = sources[0].all_input_nodes
         if is_tensor and any(self._views.base(n) in self._members.ours for n in sources):
             new = graph.call_function(host.owned, (new,))
-        if is_tensor and not nodes.is_view(node) and self.shows_layout(node, leaving):
+        is_own = is_tensor and not (nodes.is_view(node) or node.meta.get("is_loose"))
+        if is_own and self.shows_layout(node, leaving):
             new = graph.call_function(host.in_order, (new, nodes.dense_order(node)))
         emitter.known[node] = new

@@ -13,11 +13,17 @@ from primitive_cache.torch.lowering.nodes import example, size_of
 
 def _formula(size: Any, symbols: list[Any]) -> Any:
     """Return a function that computes a size as Dynamo's guards do, rounding included."""
-    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, SymExprPrinter
+    from torch.fx.experimental.symbolic_shapes import SymExprPrinter
 
-    text = f"lambda {', '.join(map(str, symbols))}: int({SymExprPrinter().doprint(size)})"
-    function = eval(text, {**SYMPY_INTERP, "__name__": __name__})
-    function.__name__ = "size"
+    names = ", ".join(map(str, symbols))
+    return size_function(f"lambda {names}: int({SymExprPrinter().doprint(size)})")
+
+
+def size_function(formula: str) -> Any:
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    function = eval(formula, {**SYMPY_INTERP, "__name__": __name__})
+    function.__name__, function.formula = "size", formula
     return function
 
 

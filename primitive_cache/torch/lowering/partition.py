@@ -15,6 +15,7 @@ from primitive_cache.errors import RefusalError
 from primitive_cache.graph import passes
 from primitive_cache.graph.ir import Graph, Node
 from primitive_cache.graph.ops import INTEGERS, PRODUCTS, VIEWS
+from primitive_cache.graph.passes.unpadding import can_unpad
 from primitive_cache.graph.serialize import text_of
 from primitive_cache.graph.weights import substituted
 from primitive_cache.torch.lowering import effects, exposure, nodes
@@ -42,7 +43,7 @@ from primitive_cache.torch.lowering.padding import Padded
 from primitive_cache.torch.lowering.subgraphs import Builder
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime import loader
-from primitive_cache.torch.runtime.subgraph import Subgraph
+from primitive_cache.torch.runtime.subgraph import Subgraph, Unpadded
 from primitive_cache.torch.weights import offload
 
 _EFFECT = "it may write to a tensor or have another effect"
@@ -153,7 +154,8 @@ class Partition:
         try:
             tree = self._joinable(node)
         except RefusalError as refusal:
-            tree, node.meta["refusal"] = None, str(refusal)
+            tree = None
+            node.meta.setdefault("refusal", str(refusal))
         follows = any(source in self._run for source in self._views.sources(node))
         if not follows and not (tree and tree.op in LEADING):
             reason = "" if self._may_come_first(node) else _EFFECT
@@ -321,13 +323,15 @@ class Partition:
             self.coverage.hosted(node, node.meta.get("refusal", _APART))
         if precision:
             self._tell_precisions(fused)
-        unpadded = self._padded and builder.unpadded(fused, *self._padded[1:])
+        padded = self._padded if can_unpad(fused) else None
+        batch, other = padded and builder.names_of(*padded[1:3]), builder.other_request()
+        unpadded = padded and Unpadded(fused, batch, len(builder.sizes), other, padded.is_asked)
         is_exposed = any(node in self._exposed for node in members.ours)
         subgraph = Subgraph(
             text_of(fused.nodes),
             [node.recipe for node in fused.with_op("weight")],
             [node.dtype for node in inputs],
-            builder.other_request(),
+            other,
             unpadded,
             calls,
             self._original(members, [*extras, *builder.inputs], [*outputs, *leaving]),

@@ -9,9 +9,8 @@ import numpy as np
 from torch import fx
 
 from primitive_cache.graph import ops
-from primitive_cache.graph.ir import Graph, Node
+from primitive_cache.graph.ir import Node
 from primitive_cache.graph.ops import OPERATIONS
-from primitive_cache.graph.passes import unpadding
 from primitive_cache.graph.planner import Request
 from primitive_cache.graph.weights import Recipe
 from primitive_cache.ir.tensors import Tensor
@@ -27,7 +26,6 @@ from primitive_cache.torch.lowering.nodes import (
     symbols_of,
 )
 from primitive_cache.torch.runtime.loader import Call, Given
-from primitive_cache.torch.runtime.subgraph import Unpadded
 from primitive_cache.torch.weights.arrays import as_array
 
 _UNLIKELY = 100_003
@@ -100,12 +98,9 @@ class Builder:
         forms = [Tensor(known(shape), known(strides), "") for shape, strides in given]
         return forms, known(self.sizes)
 
-    def unpadded(self, graph: Graph, size: Any, length: Any, is_asked: bool) -> Unpadded | None:
-        """Return what makes the graph's versions for a batch of these sizes with padding."""
-        if not unpadding.can_unpad(graph):
-            return None
-        names = self._named((size, length))
-        return Unpadded(graph, names, len(self.sizes), self.other_request(), is_asked)
+    def names_of(self, *sizes: Any) -> Any:
+        """Let each call state these sizes too."""
+        return self._named(sizes)
 
     def _weight(self, fixed: Fixed | Made) -> Node:
         if isinstance(fixed, Made):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
@@ -45,15 +45,20 @@ class State:
     def __init__(self, tensors: Sequence[Tensor], kept: set[store.Stored]) -> None:
         self.watches = list(map(tracker.watch, tensors))
         self._are_flagged = [watch.needs_only_flag for watch in self.watches]
-        self.others = [at for at, is_flagged in enumerate(self._are_flagged) if not is_flagged]
+        self._are_counted = [watch.count is not None for watch in self.watches]
+        self._counts = [watch.count for watch in compress(self.watches, self._are_counted)]
+        kinds = enumerate(zip(self._are_flagged, self._are_counted, strict=True))
+        self.others = [at for at, kind in kinds if not any(kind)]
         #: What each subgraph has worked out for these weights.
         self.notes: dict[object, Any] = {}
         self._kept = kept
         self._held: list[store.Stored] = []  # A running call holds the state, and so these.
 
     def is_current(self, tensors: Sequence[Tensor]) -> bool:
-        return all(map(internals.is_copy_on_write, compress(tensors, self._are_flagged))) and all(
-            self.watches[at].is_current(tensors[at]) for at in self.others
+        return (
+            all(map(internals.is_copy_on_write, compress(tensors, self._are_flagged)))
+            and [tensor._version for tensor in compress(tensors, self._are_counted)] == self._counts
+            and all(self.watches[at].is_current(tensors[at]) for at in self.others)
         )
 
     def make(self, recipe: Recipe, packing: Packing | None, tensors: Sequence[Tensor]) -> Any:
@@ -83,6 +88,8 @@ class Context(NamedTuple):
     symbols: tuple[int, ...]
     tensors: tuple[Tensor, ...]
     lease: Lease
+    #: Gets the arguments of each `entries.find`.
+    note_plan: Callable[[Any, Any], None] | None
 
 
 def end(context: Context) -> None:
@@ -99,6 +106,7 @@ class Loader:
         #: The shape and dtype of each tensor, and its name.
         self.forms: list[tuple[Any, ...]] = []
         self.names: list[str] = []
+        self.note_plan: Callable[[Any, Any], None] | None = None
         self._report = report
         self._states: dict[tuple[int, ...], State] = {}
         self._kept: set[store.Stored] = set()  # So that one weight's change costs only its packing.
@@ -111,7 +119,7 @@ class Loader:
             state = self._load(addresses, tensors)
         for at in state.others if state else ():
             self._report.compares(self.names[at], state.watches[at].is_compared)  # type: ignore[union-attr]
-        return Context(state, symbols, tensors, Lease())
+        return Context(state, symbols, tensors, Lease(), self.note_plan)
 
     def _load(self, addresses: tuple[int, ...], tensors: Sequence[Tensor]) -> State | None:
         self._states.pop(addresses, None)

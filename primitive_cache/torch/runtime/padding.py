@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -125,10 +126,19 @@ def _indices(real: Any, kept: Any, counts: list[Any]) -> tuple[Tensor, ...]:
     return tuple(map(torch.from_numpy, (rounded, places.reshape(real.shape), np.array(counts))))
 
 
+#: While `compare` runs, this gets a mask of each result's zeros.
+cleared: ContextVar[list[Any] | None] = ContextVar("cleared", default=None)
+
+
 def clear(result: Tensor, padding: Padding | None, axes: tuple[int, int | None, int]) -> None:
     """Write zeros to a result's padded positions. Its `axes` are those of `graph.ops.Positions`."""
     if padding is not None:
-        array, (_, batch, token) = borrow(result, result.data_ptr()), axes
-        array = array[None] if batch is None else array
-        source = (0, token + 1) if batch is None else (batch, token)
-        (array if source == (0, 1) else np.moveaxis(array, source, (0, 1)))[~padding.real] = 0
+        _by_position(borrow(result, result.data_ptr()), *axes[1:])[~padding.real] = 0
+        if (masks := cleared.get()) is not None:
+            masks.append(np.zeros(result.shape, bool))
+            _by_position(masks[-1], *axes[1:])[~padding.real] = True
+
+
+def _by_position(array: Any, batch: int | None, token: int) -> Any:
+    array, source = (array[None], (0, token + 1)) if batch is None else (array, (batch, token))
+    return array if source == (0, 1) else np.moveaxis(array, source, (0, 1))

@@ -132,6 +132,8 @@ class Subgraph:
         if not all(addresses):
             raise RefusalError("an input is empty")
         entry = entries.find(tuple(options), other)
+        if context.note_plan:
+            context.note_plan(tuple(options), other)
         wanted = entry.plan.bound.wanted
         if wanted.name not in weights:
             weights[wanted.name] = self._addresses(wanted, state, context.tensors)

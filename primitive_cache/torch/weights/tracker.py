@@ -43,10 +43,12 @@ class Watch:
         self.is_flagged = self._is_retired = False
         self._may_flag, self._quiet_calls = True, 0
         self._copy: tuple[Any, accounting.Charge] | None = None
-        self._count = self._checksum = None
+        #: A frozen tensor's version, which is all that `is_current` reads until the watch retires.
+        self.count: int | None = None
+        self._checksum = None
         # With a gradient, a fused optimizer may be about to write without counting that.
         if offload.is_frozen(tensor) and not (tensor.is_leaf and tensor.grad is not None):
-            self._count = tensor._version
+            self.count = tensor._version
             return
         self.is_flagged = self._flag(tensor)
         # Some readers clear the flag too. If that keeps happening, a copy saves the packing.
@@ -83,8 +85,8 @@ class Watch:
     def is_current(self, tensor: Tensor) -> bool:
         if self._is_retired:
             return False
-        if self._count is not None:
-            return bool(tensor._version == self._count)
+        if self.count is not None:
+            return bool(tensor._version == self.count)
         if self.is_flagged and internals.is_copy_on_write(tensor):
             self._quiet_calls += 1
             if self._quiet_calls > _QUIET_CALLS:

@@ -22,13 +22,16 @@ class OpenMp:
     def __init__(self, libdnnl: ctypes.PyDLL, was_loaded: bool) -> None:
         loaded = ctypes.PyDLL(None)
         dll = loaded if hasattr(loaded, "omp_get_max_threads") else libdnnl
+        dll.omp_set_num_threads.restype = None
         self.set_threads: Callable[[int], object] = dll.omp_set_num_threads
         self.team_size = _team_size_reader(dll)
+        #: Whether `set_threads` is free, and reaches oneDNN. LLVM's lets its workers go.
+        self.may_toggle = not _is_llvm(dll)
         _guard_forks(dll, self.set_threads)
         # Of two runtimes that are LLVM's or Intel's, the second to start aborts the process.
         can_mix = not (_is_llvm(dll) and _is_llvm(libdnnl))
         if was_loaded and can_mix and _address(libdnnl) not in (None, _address(dll)):
-            self.team_size = _mirrored(self.team_size, libdnnl)
+            self.team_size, self.may_toggle = _mirrored(self.team_size, libdnnl), False
             _guard_forks(libdnnl, self.set_threads)
 
 

@@ -27,7 +27,7 @@ from primitive_cache.backends.onednn.lowering import quirks
 from primitive_cache.backends.onednn.lowering.matmul import TYPICAL_ROWS, usual_layout
 from primitive_cache.backends.onednn.lowering.pointwise import eltwise
 from primitive_cache.backends.onednn.plan import Buffer
-from primitive_cache.backends.onednn.program import Packed, Program, WeightLayout
+from primitive_cache.backends.onednn.program import Kernel, Packed, Program, WeightLayout
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.descriptors import Epilogue, Linear
 from primitive_cache.ir.tensors import CONSTANTS, Dims, Tensor, channels_last, dense_strides
@@ -74,14 +74,19 @@ def _rounded(p: Program, src: Tensor) -> tuple[Tensor, Tensor]:
     rotated, rounded = p.temporary(src), p.temporary(src._replace(dtype="uint8"))
     highest, widths = (p.temporary(src.narrow(1, 0, 1)) for _ in range(2))
 
+    def add(step: str, arguments: dict[Any, Any], *args: Any, after: list[_After]) -> None:
+        """Layers whose inputs have one width share these primitives."""
+        kernel = p.supply.part((step, src.shape), lambda: Kernel(_desc(p, *args, after=after)))
+        p.add_shared(kernel, arguments | _operands(after))
+
     left, result = (t.like((t.size // _BLOCK, _BLOCK)) for t in (src, rotated))
     # A matmul's GEMM would add up its last rows in another order.
     layout, matrix = _packed_hadamard(p.lib)
     right = Buffer(layout, CONSTANTS, p.constant(matrix, "uint8").offset)
     kind = "inner_product_forward", Prop.forward_inference
     clamp: list[_After] = [(Alg.eltwise_clip, -_LARGEST, _LARGEST)]
-    desc = _desc(p, *kind, left, layout, None, result, after=clamp)
-    p.add(desc, {Arg.SRC: left, Arg.WEIGHTS: right}, {Arg.DST: result})
+    arguments = {Arg.SRC: left, Arg.WEIGHTS: right, Arg.DST: result}
+    add("rotation", arguments, *kind, left, layout, None, result, after=clamp)
 
     widening: list[_After] = [(Alg.eltwise_abs, 0.0, 0.0), (Alg.binary_max, highest)]
     widening.append((Alg.eltwise_linear, 2.0, _TINY))
@@ -89,12 +94,12 @@ def _rounded(p: Program, src: Tensor) -> tuple[Tensor, Tensor]:
         (Alg.reduction_max, highest, []),
         (Alg.reduction_min, widths, widening),
     ):
-        desc = _desc(p, "reduction", extreme, rotated, dst, 0.0, 0.0, after=after)
-        p.add(desc, {Arg.SRC: rotated, **_operands(after)}, {Arg.DST: dst})
+        arguments = {Arg.SRC: rotated, Arg.DST: dst}
+        add(extreme.name, arguments, "reduction", extreme, rotated, dst, 0.0, 0.0, after=after)
 
     scaling: list[_After] = [(Alg.eltwise_linear, _SPAN, _ZERO)]
-    desc = _desc(p, "binary", Alg.binary_div, rotated, widths, rounded, after=scaling)
-    p.add(desc, {Arg.SRC: rotated, Arg.SRC_1: widths}, {Arg.DST: rounded})
+    arguments = {Arg.SRC: rotated, Arg.SRC_1: widths, Arg.DST: rounded}
+    add("rounding", arguments, "binary", Alg.binary_div, rotated, widths, rounded, after=scaling)
     return rounded, widths
 
 

@@ -19,6 +19,7 @@ from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
 from primitive_cache.backends.onednn.binding.primitive_desc import SUM, PostOp, PrimitiveDesc
 from primitive_cache.backends.onednn.lowering import avx2
+from primitive_cache.backends.onednn.lowering.matmul import TYPICAL_ROWS
 from primitive_cache.backends.onednn.lowering.pointwise import eltwise
 from primitive_cache.backends.onednn.program import Kernel, Program, WeightLayout
 from primitive_cache.backends.protocol import Packed, Packing
@@ -32,7 +33,6 @@ _MANY_PRODUCTS = 100  # More short ones take longer than a copy that makes their
 # saves are worth so many of a vector's.
 _SHORT, _SPARE_PRODUCTS = 8, 100_000
 _TURNED = 0, 3, 1, 2, 4
-_TYPICAL_ROWS = 64
 
 
 def to_points(p: Program, d: ToPoints) -> None:
@@ -171,7 +171,7 @@ class _FilterValues:
 
 @lru_cache(64)
 def _usual_layout(lib: Library, points: int, inputs: int, outputs: int) -> MemoryDesc:
-    shapes = (points, _TYPICAL_ROWS, inputs), (points, _TYPICAL_ROWS, outputs)
+    shapes = (points, TYPICAL_ROWS, inputs), (points, TYPICAL_ROWS, outputs)
     src, dst = (MemoryDesc.strided(lib, Tensor(s, dense_strides(s), "float32")) for s in shapes)
     weight = MemoryDesc.tagged(lib, (points, inputs, outputs), DataType.f32)
     return PrimitiveDesc(lib, "matmul", src, weight, None, dst).memory_desc(Arg.WEIGHTS)

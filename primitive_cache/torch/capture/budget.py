@@ -1,0 +1,33 @@
+"""End a capture that takes too long."""
+
+from __future__ import annotations
+
+from time import thread_time
+
+from primitive_cache.errors import RefusalError
+
+#: These are seconds of the thread's own CPU time.
+MOST_SECONDS, SPARE_SECONDS = 90.0, 2.0
+_FOR_A_NODE = 0.1  # An operation usually takes a fifteenth of this.
+_LEAST_SPARE = 0.5
+
+
+class OverrunError(RefusalError):
+    """A capture has used up its time."""
+
+
+class Budget:
+    """A large model may take long. Sizes that grow into huge formulas make single nodes slow."""
+
+    def __init__(self, overruns: int) -> None:
+        """After a model's earlier `overruns`, its parts get less."""
+        self._spare = self._most_spare = max(SPARE_SECONDS / 2**overruns, _LEAST_SPARE)
+        self._end = thread_time() + MOST_SECONDS
+
+    def spend(self, seconds: float) -> None:
+        """Count the time that one node's example has taken."""
+        self._spare = min(self._spare + _FOR_A_NODE, self._most_spare) - seconds
+        if self._spare < 0:
+            raise OverrunError("its sizes are formulas that take too long to compute with")
+        if thread_time() > self._end:
+            raise OverrunError(f"that takes more than {MOST_SECONDS:.0f} s")

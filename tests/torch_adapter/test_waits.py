@@ -1,0 +1,244 @@
+"""Which calls wait for a capture, and which never do."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from primitive_cache.torch import optimize, seal, stats, summary
+from primitive_cache.torch.capture import budget, forward
+from support.torches import TwoLines, assert_same, compare, steps
+
+
+class Maps(nn.Module):
+    def __init__(self, body=lambda self, x: self.b(self.a(x).relu_())):
+        super().__init__()
+        self.a, self.b, self.body = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 3, 3), body
+
+    def forward(self, pixels, scale=None, shift=None):
+        y = self.body(self, pixels)
+        return y if scale is None else y * scale + shift
+
+
+def captures(model):
+    return len(stats(model)["captures"])
+
+
+def channels_last(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+def test_keywords_and_positions_share_a_graph():
+    fast, x, a, b = optimize(model := Maps().eval()), torch.randn(2, 3, 9, 8), *torch.randn(2, 1)
+    a, b = a.clone(), b.clone()
+    with torch.no_grad():
+        for result in fast(x, a, b), fast(x, shift=b, scale=a), fast(shift=b, pixels=x, scale=a):
+            assert_same(result, model(x, a, b))
+        with pytest.raises(TypeError, match="multiple values"):
+            fast(x, a, b, pixels=x)
+    assert (captures(fast), stats(fast)["plans"]) == (1, 3)
+
+
+def test_a_decorator_of_the_users_sees_the_arguments_as_they_came():
+    def counting(function):
+        @functools.wraps(function)
+        def wrapper(self, *args, **kwargs):
+            return function(self, *args, **kwargs) + len(args)
+
+        return wrapper
+
+    class Decorated(Maps):
+        forward = counting(Maps.forward)
+
+    fast, x = optimize(model := Decorated().eval()), torch.randn(2, 3, 9, 8)
+    with torch.no_grad():
+        assert_same((fast(x), fast(pixels=x)), (model(x), model(pixels=x)))
+    assert stats(fast)["plans"] == 2
+
+
+@pytest.mark.parametrize("first", [torch.no_grad, torch.inference_mode])
+def test_both_modes_and_their_tensors_share_a_graph(first):
+    fast, outside = optimize(model := Maps().eval()), torch.randn(2, 3, 9, 8)
+    with torch.inference_mode():
+        inside = outside.clone()
+    for mode in first, torch.no_grad, torch.inference_mode:
+        for x in inside, outside:
+            with mode():
+                assert_same(result := fast(x), expected := model(x))
+                assert result.is_inference() == expected.is_inference()
+    assert (captures(fast), stats(fast)["plans"]) == (1, 6)
+
+
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [(lambda m, x: m.a(x), 1), (lambda m, x: m.a(x) * torch.get_num_threads(), 2)],
+)
+def test_another_thread_count_needs_a_graph_only_if_the_model_reads_it(body, count):
+    fast, threads = optimize(model := TwoLines(body).eval()), torch.get_num_threads()
+    try:
+        for each in 1, 2, 1:
+            torch.set_num_threads(each)
+            compare(fast, model, torch.randn(2, 4), ours=1)
+    finally:
+        torch.set_num_threads(threads)
+    assert captures(fast) <= count
+    assert count > 1 or stats(fast)["plans"] == 3
+
+
+def test_another_default_dtype_is_noticed():
+    model = TwoLines(lambda m, x: m.a(x) + torch.ones(4)).eval()
+    compare(fast := optimize(model), model, x := torch.randn(2, 4), ours=1)
+    try:
+        torch.set_default_dtype(torch.float64)
+        compare(fast, model, x, ours=1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+STRIDED = {
+    "channels last": channels_last,
+    "transposed": lambda n, c, h, w: torch.randn(n, c, w, h).mT,
+    "cropped": lambda n, c, h, w: torch.randn(n, c, h + 3, w + 5)[..., 1:-2, 2:-3],
+    "broadcast": lambda n, c, h, w: torch.randn(n, 1, h, w).expand(-1, c, -1, -1),
+}
+
+
+@pytest.mark.parametrize("draw", STRIDED.values(), ids=STRIDED)
+def test_other_strides_need_no_capture_and_give_eagers_strides(draw):
+    model = Maps(lambda m, x: {"y": m.b(m.a(x).relu_()), "rest": (x * 2, None)}).eval()
+    fast = optimize(model)
+    with torch.no_grad():
+        fast(torch.randn(2, 3, 9, 8))
+        for x in draw(2, 3, 9, 8), draw(3, 3, 7, 11), draw(2, 3, 12, 6):
+            ours, theirs = fast(x), model(x)
+            assert_same(ours["y"], theirs["y"])
+            assert_same(ours["rest"][0], theirs["rest"][0])
+    assert (captures(fast), stats(fast)["plans"]) == (1, 3)
+
+
+def _writes_through_a_view(m, x):
+    y = x * 2
+    y.flatten(1).add_(1)
+    return m.a(y)
+
+
+def _keeps_its_input(m, x):
+    m.last = x
+    return m.a(x)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        _writes_through_a_view,
+        _keeps_its_input,
+        lambda m, x: m.a(x.mul_(2)),
+        lambda m, x: m.a(x) + x.is_contiguous(),
+        lambda m, x: m.a(x) + (x.stride(1) == 1),
+        lambda m, x: (m.a(x), x[:, :2]),
+    ],
+)
+def test_a_model_that_could_tell_a_copy_gets_its_own_arguments(body):
+    fast = optimize(model := Maps(body).eval())
+    with torch.no_grad():
+        for x in torch.randn(2, 3, 9, 8), *(channels_last(2, 3, 9, 8) for _ in range(3)):
+            ours, theirs = x.clone(), x.clone()
+            assert_same(result := fast(ours), model(theirs))
+            assert_same(ours, theirs)
+    assert getattr(fast, "last", ours) is ours
+    assert type(result) is not tuple or result[1].data_ptr() == ours.data_ptr()
+    assert captures(fast) > 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: m.b(m.a(x).relu()),
+        lambda m, x: m.a(x.reshape(x.shape[0] * x.shape[1], 4)).view(len(x), -1).softmax(-1),
+        lambda m, x: m.a(x) @ m.b(x).mT + torch.ones(x.size(0), 1, 1),
+        lambda m, x: m.a(x).mean(0) if x.shape[0] > 0 else x,
+    ],
+)
+def test_one_graph_serves_a_batch_of_one(body):
+    fast = optimize(model := TwoLines(body).eval())
+    with torch.no_grad():
+        for batch in 3, 1, 2, 1:
+            assert_same(fast(x := torch.randn(batch, 5, 4)), model(x))
+    assert (captures(fast), stats(fast)["plans"]) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: m.a(x) + (1 if x.shape[0] == 1 else 2),
+        lambda m, x: m.a(x) + (1 if len(x) > 1 else 2),
+        lambda m, x: m.a(x) + (1 if len(x) - 1 else 2),
+        lambda m, x: m.a(x) + (1 if len(x) // 2 else 2),
+        lambda m, x: m.a(x) + (1 if len(x) in (0, 1) else 2),
+        lambda m, x: m.a(x) + (1 if x.shape[:1] == (1,) else 2),
+        lambda m, x: m.a(x) + (1 if x.shape[:1].numel() < 2 else 2),
+        lambda m, x: m.a(x) + (1 if x[:, 0, 0].numel() < 2 else 2),
+        lambda m, x: m.a(x) + min(len(x), 2),
+        lambda m, x: m.a(x) + max(len(x), 2),
+        lambda m, x: m.a(x) + 1 // len(x),
+        lambda m, x: m.a(x).squeeze(),
+        lambda m, x: m.a(x.squeeze(0)),
+        lambda m, x: m.a(x[:2]),
+        lambda m, x: m.a(x[::2]),
+        lambda m, x: m.a(x)[-2:].sum(0),
+        lambda m, x: torch.cat([m.a(x)[1:], x]),
+        lambda m, x: m.a(x).mT.reshape(-1, 5) * 2,
+    ],
+)
+def test_a_batch_of_one_is_eagers_where_the_model_treats_it_apart(body):
+    fast = optimize(model := TwoLines(body).eval())
+    with torch.no_grad():
+        for batch in 3, 1, 2, 1:
+            assert_same(fast(x := torch.randn(batch, 5, 4)), model(x))
+    assert stats(fast)["plans"]
+
+
+def test_after_seal_a_new_kind_runs_layer_by_layer_and_is_counted():
+    fast = optimize(model := TwoLines(lambda m, x: m.b(m.a(x).relu())).eval())
+    compare(fast, model, torch.randn(2, 4), ours="[linear+relu linear]")
+    seal(fast)
+    for _ in range(2):
+        compare(fast, model, torch.randn(2, 3, 4), ours="linear linear")
+    compare(fast, model, torch.randn(7, 4), ours="[linear+relu linear]")
+    assert (captures(fast), stats(fast)["fallbacks"]) == (1, {forward.SEALED: 2})
+    assert "is sealed" in summary(fast)
+
+
+def test_seal_reaches_optimized_parts_and_not_their_copies():
+    outer = nn.Sequential(optimize(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))).eval())
+    seal(outer)
+    assert steps(outer, x := torch.randn(2, 4)) == "linear linear"
+    for other in copy.deepcopy(outer), pickle.loads(pickle.dumps(outer)), optimize(outer):
+        assert steps(other.eval(), x) == "[linear linear]"
+    for bad in nn.Linear(4, 4), None:
+        with pytest.raises(ValueError, match="did not come from optimize"):
+            seal(bad)
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"), [("MOST_SECONDS", "takes more than"), ("_FOR_A_NODE", "formulas")]
+)
+def test_past_its_budget_a_capture_ends_and_says_why(monkeypatch, limit, reason):
+    monkeypatch.setattr(budget, limit, -5.0)
+    fast = optimize(model := TwoLines(lambda m, x: m.b(m.a(x))).eval())
+    for _ in range(2):
+        compare(fast, model, torch.randn(2, 4), ours="linear linear")
+    assert reason in summary(fast)
+
+
+def test_a_model_that_needs_a_graph_for_each_size_stops_getting_them(monkeypatch):
+    monkeypatch.setattr(forward, "_NOTICEABLE", 0)
+    model = TwoLines(lambda m, x: sum(m.a(x[:, at]) for at in range(x.shape[1]))).eval()
+    fast = optimize(model)
+    for length in 2, 2, 3, 3, 4, 5, 6, 2:
+        compare(fast, model, torch.randn(2, length, 4), ours=length)
+    assert (captures(fast), stats(fast)["plans"]) == (2, 5)
+    assert "each size needs another capture" in summary(fast)
