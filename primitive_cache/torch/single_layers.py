@@ -19,7 +19,7 @@ from primitive_cache.errors import InputError, RefusalError, UnsupportedError
 from primitive_cache.graph.weights import Recipe
 from primitive_cache.ir.key import ConvolutionOptions, Geometry, LinearOptions
 from primitive_cache.ir.precision import for_filter, for_linear
-from primitive_cache.torch import eligibility, internals, stored
+from primitive_cache.torch import eligibility, internals, signal_pieces, stored
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime.threads import follow_thread_count
 from primitive_cache.torch.stand_in import StandIn
@@ -29,10 +29,6 @@ from primitive_cache.torch.weights.arrays import as_array, share
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d
 _REMEMBERED_SHAPES = 64
-
-
-def _transposed(x: Tensor) -> Tensor:
-    return x.mT.contiguous()
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -158,7 +154,7 @@ class LayerForward(StandIn):
         for name, watch in zip(state.names, state.watches, strict=True):
             if watch.is_compared or self.report.compared:
                 self.report.compares(name, watch.is_compared)
-        weights, is_transposed = state.weights, False
+        weights = state.weights
         if isinstance(module, _CONVOLUTIONS):
             if module.padding_mode != "zeros":
                 if (margins := getattr(module, "_reversed_padding_repeated_twice", None)) is None:
@@ -166,24 +162,25 @@ class LayerForward(StandIn):
                 x = functional.pad(x, margins, module.padding_mode)
             maps = x[None] if x.dim() == 3 == weights.weight.ndim - 1 else x
             if not (state.is_channels_last or _is_channels_last(maps)):
-                is_transposed = weights.weight.ndim == x.dim() == 3 and self._is_new(x.shape)
-                if is_transposed:
-                    x = _transposed(x).mT
-                else:
-                    weights = state.row_major
+                weights = state.row_major
         follow_thread_count()
+
+        def run(x: Tensor) -> Tensor:
+            return torch.from_numpy(call.run_layer(weights, share(x)))
+
         try:
-            result = torch.from_numpy(call.run_layer(weights, share(x)))
+            if weights.weight.ndim == 3 and x.dim() in (2, 3) and self._needs_pieces(x):
+                return signal_pieces.by_pieces(module, run, x)
+            return run(x)
         except (InputError, UnsupportedError, BufferError) as error:
             # PyTorch either can do it, or raises the error that its users expect.
             raise RefusalError(f"a layer refuses its input ({error})") from None
-        return _transposed(result.mT) if is_transposed else result
 
-    def _is_new(self, shape: torch.Size) -> bool:
-        """Only channels-last signals run on tiles. Transposing costs less than a new primitive."""
-        is_new = bool(self._shapes) and shape not in self._shapes
-        self._shapes.append(shape)
-        return is_new
+    def _needs_pieces(self, signal: Tensor) -> bool:
+        """A short one whose shape comes back gets a primitive of its own."""
+        is_new = bool(self._shapes) and signal.shape not in self._shapes
+        self._shapes.append(signal.shape)
+        return is_new or signal.numel() > 2 * signal_pieces.LONG
 
     @torch.no_grad()
     def _load(self, module: Any, tensors: list[Tensor]) -> _State:

@@ -291,11 +291,23 @@ def test_packed_weights_are_counted_and_freed():
     assert pc.memory().weights.current == before
 
 
-def test_a_single_1d_layer_runs_new_lengths_on_tiles():
-    fast = optimize(model := nn.Conv1d(8, 16, 3, padding=1).eval(), fuse=False)
-    for length in 900, *range(1000, 1040):
-        before = pc.memory().primitives.current
-        compare(fast, model, torch.randn(1, 8, length), ours="conv")
-    assert (
-        pc.memory().primitives.current - before < 8 << 10
-    )  # A primitive takes several times that.
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Conv1d(4, 6, 3, padding=3, dilation=3),
+        lambda: nn.Conv1d(4, 6, 4, padding="same", dilation=2, groups=2),
+        lambda: nn.Conv1d(4, 6, 10, stride=5, padding=12),
+        lambda: nn.Conv1d(4, 6, 2, stride=3),
+        lambda: nn.Conv1d(4, 6, 5, padding=2, padding_mode="reflect"),
+        lambda: nn.ConvTranspose1d(4, 6, 8, stride=4, padding=2, output_padding=3),
+        lambda: nn.ConvTranspose1d(4, 6, 2, stride=3, padding=5, dilation=2),
+    ],
+)
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_new_lengths_of_a_single_1d_layer_share_a_few_primitives(make, batch):
+    fast = optimize(model := make().eval(), fuse=False)
+    with torch.no_grad():
+        for length in 30, 31, *range(1100, 2000, 37):
+            assert_same(fast(x := torch.randn(*batch, 4, length)), model(x))
+    assert pc.stats().misses <= 2 + model.stride[0]
+    assert "ran 0 plans and 27 single layers" in summary(fast)

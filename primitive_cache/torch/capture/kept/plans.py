@@ -12,7 +12,7 @@ from typing import Any
 
 from primitive_cache.errors import InputError, RefusalError
 from primitive_cache.graph import entries
-from primitive_cache.recordings.folder import Folder
+from primitive_cache.recordings.folder import CAPTURE, Folder
 from primitive_cache.torch.runtime.threads import follow_thread_count
 
 _KEPT, _COUNTED = 256, 1024
@@ -34,15 +34,19 @@ class UsedPlans:
             self._counts[options] += 1
             self._others[options[0]] = other
         self._runs += 1
-        if self._runs == self._due:
+        if self._runs >= self._due:
             self._due += min(self._due, _LONGEST_GAP)
             self._write()
 
     def _write(self) -> None:
         """They only save time, so a folder that cannot take them is worth no warning."""
         self._counts = Counter(dict(Counter(dict(self._counts)).most_common(_KEPT)))
-        if self._runs and not self._folder.obstacle():
-            with suppress(OSError, InputError):
+        with suppress(OSError, InputError):
+            if (
+                self._runs
+                and self._path.with_suffix(CAPTURE).exists()
+                and not self._folder.obstacle()
+            ):
                 stored = dict(self._counts), dict(self._others)
                 self._folder.write(self._path, pickle.dumps(stored))
 
