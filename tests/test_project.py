@@ -101,7 +101,7 @@ def private_names(path):
 def test_the_adapter_uses_few_private_names_and_keeps_dynamo_in_one_folder():
     text = "".join(path.read_text() for path in ADAPTER)
     own = set(re.findall(r"(?:def |self\.)(_\w+)", text)) | {"_primitive_cache_summary"}
-    own.add("_replace")  # That of named tuples, which is public.
+    own |= {"_replace", "_as"}  # A public method of named tuples, and the end of `view_as`.
     used = {name for path in ADAPTER for name in private_names(path)} - own - SAVED_FIELDS
     assert 20 < len(used) <= 30, sorted(used)
     for path in SOURCES:

@@ -56,12 +56,22 @@ def speeds(sizes: Sizes, names: Sequence[str], variants: Sequence[str], count: i
 
 def _pairs(path: Path) -> tuple[list[str], Any]:
     """Return all first sentences and then all second ones, and each pair's score."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            firsts, seconds, scores = zip(*filter(None, csv.reader(file)), strict=True)
-        return [*firsts, *seconds], np.array(scores, float)
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"{path}: each row needs two sentences and a score ({error})") from None
+    firsts, seconds, scores = [], [], []
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rows = csv.reader(file, skipinitialspace=True)
+        try:
+            for first, second, score, *rest in (row for row in rows if "".join(row).strip()):
+                if not (first and second and np.isfinite(float(score))) or any(rest):
+                    raise ValueError("one is missing, or there is more")
+                firsts.append(first)
+                seconds.append(second)
+                scores.append(float(score))
+            if not scores:
+                raise ValueError("the file is empty")
+        except (ValueError, csv.Error) as error:
+            wanted = "two sentences and a score, between commas"
+            raise InputError(f"{path}: line {rows.line_num} needs {wanted} ({error})") from None
+    return firsts + seconds, np.array(scores)
 
 
 def _answers(name: str, variant: str, texts: list[str]) -> Any:

@@ -117,11 +117,11 @@ def test_the_backend_serves_two_models_of_one_class():
 
 def test_after_the_most_captures_the_layers_answer_and_the_graphs_stay():
     fast, model = pair(lambda m, x: m.first(x) * m.options.scales["a"])
-    for scale in (*range(2, 12), 2):
+    for scale in (*range(2, 20), 2):
         fast.options.scales["a"] = model.options.scales["a"] = scale + 0.5
         for _ in range(2):
-            compare(fast, model, X, ours="[linear]" if scale < 10 else "linear")
-    assert "4 times, because it has been captured 8 times" in summary(fast)
+            compare(fast, model, X, ours="[linear]" if scale < 18 else "linear")
+    assert "4 times, because it has been captured 16 times" in summary(fast)
 
 
 def test_a_square_first_image_and_keywords_need_no_second_capture():

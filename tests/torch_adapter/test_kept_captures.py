@@ -26,6 +26,13 @@ def helper(x):
     return x.tanh()
 
 
+class Made:
+    size = 1
+
+    def __init__(self, first=1, *, second=1):
+        self.total = first + second + self.size
+
+
 class Net(nn.Module):
     shift = 1.0
 
@@ -39,7 +46,8 @@ class Net(nn.Module):
 
     def forward(self, x, flag=False):
         y = helper(self.b(self.act(self.a(x)))) * FACTOR + self.shift + sum(self.sizes)
-        y = y + float(os.environ.get("NET_OFFSET", "0"))
+        y = y + float(os.environ.get("NET_OFFSET", "0")) + Made().total + abs(-self.shift)
+        self.device = y.device
         return self.last(-y if flag else y)[:, : (x.shape[1] + 1) // 2]
 
 
@@ -96,6 +104,10 @@ CHANGES = {
     "method": lambda patch, model: patch.setattr(Net, "last", lambda self, x: x * 3),
     "class attribute": lambda patch, model: patch.setattr(Net, "shift", 1.5),
     "default": lambda patch, model: patch.setattr(Net.forward, "__defaults__", (True,)),
+    "new object": lambda patch, model: patch.setattr(Made.__init__, "__defaults__", (2,)),
+    "its keyword": lambda patch, model: patch.setitem(Made.__init__.__kwdefaults__, "second", 2),
+    "its class": lambda patch, model: patch.setattr(Made, "size", 2),
+    "builtin": lambda patch, model: patch.setitem(globals(), "abs", float),
     "attribute": lambda patch, model: setattr(model.act, "negative_slope", 0.5),
     "new attribute": lambda patch, model: setattr(model, "extra", None),
     "child": lambda patch, model: setattr(model, "act", nn.ELU()),

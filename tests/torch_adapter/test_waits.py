@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from primitive_cache.torch import optimize, seal, stats, summary
 from primitive_cache.torch.capture import budget, forward
@@ -119,6 +120,14 @@ def test_other_strides_need_no_capture_and_give_eagers_strides(draw):
     assert (captures(fast), stats(fast)["plans"]) == (1, 3)
 
 
+def test_views_of_other_tensors_share_a_graph():
+    fast = optimize(model := TwoLines(lambda m, x: m.a(x)).eval())
+    with torch.no_grad():
+        for x in torch.randn(9, 5, 4)[:3], torch.randn(7, 8).view(2, 7, 4), torch.randn(1, 3, 4):
+            assert_same(fast(x), model(x))
+    assert (captures(fast), stats(fast)["plans"]) == (1, 3)
+
+
 def _writes_through_a_view(m, x):
     y = x * 2
     y.flatten(1).add_(1)
@@ -137,6 +146,7 @@ def _keeps_its_input(m, x):
         _keeps_its_input,
         lambda m, x: m.a(x.mul_(2)),
         lambda m, x: m.a(x) + x.is_contiguous(),
+        lambda m, x: m.a(x) + (x.contiguous() is x),
         lambda m, x: m.a(x) + (x.stride(1) == 1),
         lambda m, x: (m.a(x), x[:, :2]),
     ],
@@ -184,6 +194,9 @@ def test_one_graph_serves_a_batch_of_one(body):
         lambda m, x: m.a(x) + min(len(x), 2),
         lambda m, x: m.a(x) + max(len(x), 2),
         lambda m, x: m.a(x) + 1 // len(x),
+        lambda m, x: m.a(x) + (1 if 1 in x.shape else 2),
+        lambda m, x: m.a(x) + (1 if 3 in x.shape else 2),
+        lambda m, x: m.a(x) + (1 if (t := x.transpose(0, 1)).contiguous() is t else 2),
         lambda m, x: m.a(x).squeeze(),
         lambda m, x: m.a(x.squeeze(0)),
         lambda m, x: m.a(x[:2]),
@@ -199,6 +212,17 @@ def test_a_batch_of_one_is_eagers_where_the_model_treats_it_apart(body):
         for batch in 3, 1, 2, 1:
             assert_same(fast(x := torch.randn(batch, 5, 4)), model(x))
     assert stats(fast)["plans"]
+
+
+@pytest.mark.parametrize(
+    "norm", [lambda y: functional.group_norm(y, 4), lambda y: functional.instance_norm(y.T[None])]
+)
+def test_a_norm_of_a_single_value_fails_as_in_eager(norm):
+    fast = optimize(model := TwoLines(lambda m, x: norm(m.a(x))).eval())
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x := torch.randn(3, 4)), model(x), atol=1e-3, rtol=1e-3)
+        with pytest.raises(ValueError, match="more than 1"):
+            fast(x[:1])
 
 
 def test_after_seal_a_new_kind_runs_layer_by_layer_and_is_counted():

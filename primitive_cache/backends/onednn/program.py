@@ -62,7 +62,7 @@ class Program(Assembly):
     def __init__(self, lib: Library, supply: Supply | None = None) -> None:
         super().__init__()
         self.lib = lib
-        self.supply = supply or Supply()
+        self.supply, self._owns_parts = supply or Supply(), supply is None
         self._steps: list[tuple[Step, MemoryDesc | None]] = []
         self._names: list[str] = []
         self.nbytes = 0
@@ -135,6 +135,7 @@ class Program(Assembly):
     def add_shared(self, kernel: Kernel, arguments: Mapping[int, Tensor | Buffer]) -> None:
         """Add a primitive that is a part of its own, and takes these layouts as they are."""
         self._names.append(kernel.name)
+        self.nbytes += kernel.nbytes * self._owns_parts
         buffers = {number: self.buffer(tensor) for number, tensor in arguments.items()}
         pad = kernel.pad if kernel.pad.nbytes else None
         self._steps.append(

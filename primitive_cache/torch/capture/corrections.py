@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import random
 import re
 import sys
@@ -102,6 +103,16 @@ class Examples:
         if isinstance(value, int | float | nodes.Symbolic):
             self.numbers.append((target, list(map(nodes.example, node.args)), value))
         return value
+
+    def searched(self, search: Callable[..., Any], items: Any, wanted: Any, *rest: Any) -> Any:
+        """Compare a number with each varying item of a list, which leaves guards."""
+        number = wanted.as_python_constant() if wanted.is_python_constant() else None
+        for item in items if isinstance(number, int | float) else ():
+            if isinstance(size := getattr(item, "sym_num", None), nodes.Symbolic):
+                self.numbers.append((operator.eq, [size, number], is_equal := bool(size == number)))
+                if is_equal:
+                    return search([wanted], wanted, *rest)
+        return search(items, wanted, *rest)
 
 
 def _require_pythons_number(node: fx.Node) -> None:

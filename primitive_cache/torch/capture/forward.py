@@ -31,7 +31,7 @@ from primitive_cache.torch.report import Report
 from primitive_cache.torch.stand_in import StandIn
 from primitive_cache.torch.weights import tracker
 
-_MOST_CAPTURES, _LONG_CAPTURE = 8, 0.5
+_MOST_CAPTURES, _LONG_CAPTURE = 16, 0.5
 # A `forward` that changes what it reads would be captured at every call. So after a few captures
 # whose graphs never ran again, this many calls go without.
 _MOST_UNUSED, _PAUSE = 4, 256

@@ -115,6 +115,7 @@ class Job:
                 self._dynamo,
                 (self._dynamo.compute_example, self._compute_example),
                 (self._dynamo.draw_example, self._refuse_draw),
+                (self._dynamo.search_list, self._examples.searched),
             ):
                 compiled(*self._call)
             raise FailureError("torch.compile is turned off", is_lasting=False)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -30,11 +31,14 @@ _MOST_KINDS = 16
 
 @functools.lru_cache(4096)
 def reads_strides(code: CodeType) -> bool:
-    """A convolution has a `stride` too, but does not call it."""
-    calls = (i for i in dis.get_instructions(code) if i.argval == "stride")
-    return not _READERS.isdisjoint(code.co_names) or any(
-        i.opname == "LOAD_METHOD" or "NULL|self" in i.argrepr for i in calls
-    )
+    """A convolution has a `stride` too, but does not call it. `x.contiguous() is x` reads them."""
+    may_copy = not {"contiguous", "to"}.isdisjoint(code.co_names)
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        is_call = step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr
+        is_test = step.opname == "IS_OP" and before.opname.startswith(("LOAD_FAST", "CALL"))
+        if (is_call and step.argval == "stride") or (is_test and may_copy):
+            return True
+    return not _READERS.isdisjoint(code.co_names)
 
 
 def is_indifferent(graph: fx.Graph) -> bool:

@@ -60,6 +60,7 @@ class Dynamo(NamedTuple):
     select_convolution: Patch
     make_sizes: Patch
     draw_example: Patch
+    search_list: Patch | None
     mark_compiling: Patch | None
 
 
@@ -129,6 +130,12 @@ def load() -> Dynamo:
         ),
         # It draws an example from the program's own generator, which then skips that number.
         draw_example=_patch("torch._dynamo.variables.user_defined", "call_random_fn"),
+        # Before 2.14 it finds no number among varying sizes, as in `5 in x.shape`.
+        search_list=(
+            _patch("torch._dynamo.variables.lists", "iter_contains")
+            if version() < (2, 14)
+            else None
+        ),
         # Before 2.16 it makes `is_compiling()` true in all threads, which then take other branches.
         mark_compiling=(
             _patch("torch.compiler", "_compile_session_context") if version() < (2, 16) else None

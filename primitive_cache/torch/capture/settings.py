@@ -25,13 +25,15 @@ _CACHE_WARNING = "ignore", re.compile("Dynamo detected a call to a `functools"),
 
 
 @contextmanager
-def for_capture(dynamo: Dynamo, *callbacks: tuple[Patch, Callable[..., Any]]) -> Iterator[None]:
+def for_capture(
+    dynamo: Dynamo, *callbacks: tuple[Patch | None, Callable[..., Any]]
+) -> Iterator[None]:
     """`callbacks` are the patches that belong to one capture."""
     with ExitStack() as stack:
         stack.enter_context(configured(dynamo))
-        for (home, name), instead in (*callbacks, *_patches(dynamo)):
-            stack.enter_context(_on_this_thread(home, name, instead))
-        stack.enter_context(_quietly())
+        for place, instead in (*callbacks, *_patches(dynamo)):
+            if place:  # Otherwise this version of PyTorch does not need it.
+                stack.enter_context(_on_this_thread(place[0], place[1], instead))
         stack.enter_context(without_collections())
         yield
 
@@ -41,6 +43,7 @@ def configured(dynamo: Dynamo) -> Iterator[None]:
     with ExitStack() as stack:
         for config, values in dynamo.settings:
             stack.enter_context(config.patch(**values))
+        stack.enter_context(_quietly())
         yield
 
 
@@ -58,8 +61,7 @@ def _patches(dynamo: Dynamo) -> Iterator[tuple[Any, Any]]:
     """Yield each function's place, and what is called instead, with the function as an argument."""
     yield dynamo.select_convolution, corrections.without_guards
     yield dynamo.make_sizes, partial(corrections.with_growing_length, dynamo.size_source)
-    if dynamo.mark_compiling:  # Traced code sees `is_compiling()` true anyway.
-        yield dynamo.mark_compiling, nullcontext
+    yield dynamo.mark_compiling, nullcontext  # Traced code sees `is_compiling()` true anyway.
     if threading.active_count() > 1:
         # A capture ends by rewinding these, so other threads would draw their numbers twice.
         yield (torch.random, "set_rng_state"), _not_at_all

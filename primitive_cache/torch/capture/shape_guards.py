@@ -18,6 +18,7 @@ from primitive_cache.torch.lowering.nodes import size_of
 
 _OF_LAYOUT = re.compile(r"\.(?:stride|storage_offset)\(\)")
 _PINNED = re.compile(r".*\.size\(\)\[\d+\] == (?!1$)\d+")
+_BASE = "._base."
 _TERMS = ast.Attribute, ast.Subscript, ast.Call, ast.BinOp
 
 
@@ -29,9 +30,9 @@ def conditions(
     `forms` has the sizes and strides of each source. The tensors that `batches` names may all
     have a batch of one, and the `loose` ones any strides.
     """
-    lines = list(dict.fromkeys(stated))
+    lines = list(_without_bases(list(dict.fromkeys(stated))))
     for source, form in forms.items():
-        for kind in ("size", "stride") if source.name.startswith(GIVEN) else ():
+        for kind in ("size", "stride") if _is_argument(source.name) else ():
             numbers = enumerate(map(size_of, form[kind]))
             lines += [f"{source.name}.{kind}()[{at}] == {n}" for at, n in numbers if type(n) is int]
     found = [f"({a}.size()[0] == 1) == ({b}.size()[0] == 1)" for a, b in pairwise(batches)]
@@ -43,6 +44,23 @@ def conditions(
             first = re.match(r"(L\[\S*?)\.stride\(\)\[0\] == ", line)
             found.append(f"{first[1]}.size()[0] == 1 or {line}" if first else line)
     return sorted(found, key=is_of_layout)
+
+
+def _is_argument(name: str) -> bool:
+    return name.startswith(GIVEN) and _BASE not in f"{name}."
+
+
+def _without_bases(lines: Sequence[str]) -> Sequence[str]:
+    """Dynamo also states the form of the tensor that a view was made of. No graph reads that.
+
+    Those conditions stay if others are stated in terms of them.
+    """
+    own = [line for line in lines if _BASE in line]
+    are_apart = all(
+        re.match(rf"\S*{_BASE}\S* == ", line) or line.count(_BASE) == line.count("L[")
+        for line in own
+    )
+    return [line for line in lines if _BASE not in line] if are_apart else lines
 
 
 def is_of_layout(condition: str) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 import functools
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -24,7 +26,9 @@ from primitive_cache.torch.stand_in import StandIn
 _OF_CLASSES = {"TYPE_MATCH", "HASATTR", "NOT_PRESENT_IN_GENERIC_DICT", "DUPLICATE_INPUT"}
 _OF_CLASSES |= {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "SEQUENCE_LENGTH", "NONE_MATCH"}
 _ADDRESS = re.compile(r"(?<=, )\d{4,}(?=\))|(?<= at )0x\w+|(?<=== )\d{4,}$")
-_DEPTH = 6
+_PLAIN = int | float | str | tuple | enum.Enum | torch.dtype
+_FIXED = _PLAIN | FunctionType | type
+_DEPTH = 8
 
 
 def digest(value: Any) -> str:
@@ -54,6 +58,8 @@ class Likeness:
 
     def __init__(self, traced: Sequence[CodeType]) -> None:
         self._traced, self._names = set(traced), {code.co_name for code in traced} | {"forward"}
+        self._read = {name for code in traced for name in code.co_names}
+        self._builtins = self._read & vars(builtins).keys() - {"_"}
         self._classes: dict[type, str] = {}
         self._code: dict[CodeType, str] = {}
 
@@ -99,11 +105,21 @@ class Likeness:
 
     def _is_used(self, name: str, member: Any) -> bool:
         if not isinstance(member, FunctionType | property | staticmethod | classmethod):
-            return False
+            return name in self._read and isinstance(member, _PLAIN)
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         if eligibility.is_stock(function):  # Its version settles that. A capture patches some.
             return False
         return name in self._names or getattr(function, "__code__", None) in self._traced
+
+    def _parts(self, function: FunctionType) -> Iterator[Any]:
+        """Dynamo does not guard that no global hides a builtin, or a new object's methods."""
+        yield from (function.__code__, getattr(function, "__wrapped__", None))
+        if function.__code__ in self._traced:
+            yield from (function.__defaults__, function.__kwdefaults__)
+            yield sorted(self._builtins & function.__globals__.keys())
+            for cell in function.__closure__ or ():
+                with suppress(ValueError):  # It is empty.
+                    yield cell.cell_contents if isinstance(cell.cell_contents, _FIXED) else None
 
     def _of(self, value: Any, depth: int = _DEPTH) -> Any:
         def each(items: Iterable[Any]) -> list[Any]:
@@ -124,8 +140,7 @@ class Likeness:
         if isinstance(value, ModuleType):
             return value.__name__
         if isinstance(value, FunctionType):
-            inner = each([getattr(value, "__wrapped__", None)])
-            return value.__module__, value.__qualname__, self._of_code(value.__code__), inner
+            return value.__module__, value.__qualname__, each(self._parts(value))
         if isinstance(value, MethodType | staticmethod | classmethod | property):
             return each([value.fget if isinstance(value, property) else value.__func__])
         if isinstance(value, tuple | list | dict):

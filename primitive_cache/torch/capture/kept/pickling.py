@@ -54,6 +54,10 @@ def _forward(graph: fx.Graph) -> Any:
     return fx.GraphModule(nn.Module(), graph).forward
 
 
+def _code(data: bytes, constants: tuple[Any, ...]) -> Any:
+    return marshal.loads(data).replace(co_consts=constants)
+
+
 def _operator(name: str) -> Any:
     return operator.attrgetter(name)(torch.ops)
 
@@ -77,9 +81,9 @@ class _Pickler(pickle.Pickler):
             return _operator, (str(value),)
         if type(value) is FunctionType and "formula" in vars(value):
             return emitter.size_function, (vars(value)["formula"],)
-        return (
-            (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else NotImplemented
-        )
+        if type(value) is CodeType:  # Dynamo's has constants that `marshal` refuses.
+            return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
+        return NotImplemented
 
 
 def require_named(names: dict[str, Any]) -> None:
