@@ -28,7 +28,7 @@ from primitive_cache.torch.weights.arrays import as_array, share
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d
-_REMEMBERED_SHAPES = 64
+_REMEMBERED_SHAPES, _RETURNS = 64, 4
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -177,8 +177,8 @@ class LayerForward(StandIn):
             raise RefusalError(f"a layer refuses its input ({error})") from None
 
     def _needs_pieces(self, signal: Tensor) -> bool:
-        """A short one whose shape comes back gets a primitive of its own."""
-        is_new = bool(self._shapes) and signal.shape not in self._shapes
+        """A short one whose shape keeps coming back gets a primitive of its own."""
+        is_new = self._shapes.count(signal.shape) < min(len(self._shapes), _RETURNS)
         self._shapes.append(signal.shape)
         return is_new or signal.numel() > 2 * signal_pieces.LONG
 

@@ -1,6 +1,7 @@
 """Captures in the folder that PRIMITIVE_CACHE_DIR names."""
 
 import errno
+import functools
 import gc
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from primitive_cache.bench.cli import info
 from primitive_cache.errors import ConfigError
@@ -18,12 +20,18 @@ from primitive_cache.torch import optimize, stats, summary
 from primitive_cache.torch.capture.kept import likeness
 from support.torches import assert_same
 
-FACTOR = 2.0
+FACTOR, IS_ON = 2.0, True
 X = torch.linspace(-2, 2, 3 * 5 * 64).view(3, 5, 64).clone()
 
 
+@functools.cache
+@torch.compiler.assume_constant_result
+def is_on():
+    return IS_ON
+
+
 def helper(x):
-    return x.tanh()
+    return functional.max_pool1d(x.flatten(0, -2), 3, 1, 1).view_as(x).tanh() if is_on() else x
 
 
 class Made:
@@ -124,6 +132,13 @@ def test_a_change_is_captured_again_and_both_are_kept(folder, monkeypatch, chang
         change(patch, model := Net())
         assert [answer(model), answer(model)] == [(1, 0), (0, 1)]
     assert answer() == (0, 1)
+
+
+def test_a_result_that_is_constant_in_one_process_may_differ_in_the_next(folder, monkeypatch):
+    assert answer() == (1, 0)
+    monkeypatch.setitem(globals(), "IS_ON", False)
+    monkeypatch.setitem(globals(), "is_on", functools.cache(is_on.__wrapped__))
+    assert [answer(), answer()] == [(1, 0), (0, 1)]
 
 
 def test_another_option_or_argument_is_captured_again(folder):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from primitive_cache.torch import optimize, seal, stats, summary
-from primitive_cache.torch.capture import budget, forward
+from primitive_cache.torch.capture import budget, forward, job
 from support.torches import TwoLines, assert_same, compare, steps
 
 
@@ -256,6 +257,20 @@ def test_past_its_budget_a_capture_ends_and_says_why(monkeypatch, limit, reason)
     for _ in range(2):
         compare(fast, model, torch.randn(2, 4), ours="linear linear")
     assert reason in summary(fast)
+
+
+@pytest.mark.parametrize("halvings", [0, 6])
+def test_a_slow_node_ends_a_capture_only_if_its_sizes_are_long_formulas(monkeypatch, halvings):
+    def body(m, x):
+        for _ in range(halvings):
+            x = functional.pad(x, (0, 0, 0, len(x) % 3))[::2]
+        return m.b(m.a(x))
+
+    monkeypatch.setattr(job, "thread_time", itertools.count(step=10).__next__)
+    fast = optimize(model := TwoLines(body).eval())
+    compare(
+        fast, model, torch.randn(999, 4), ours="linear linear" if halvings else "[linear linear]"
+    )
 
 
 def test_a_model_that_needs_a_graph_for_each_size_stops_getting_them(monkeypatch):

@@ -178,7 +178,7 @@ class Job:
         with self._apart():
             spent: list[float] = []
             value = self._examples.corrected(timed, node)
-            self._budget.spend(*spent)
+            self._budget.spend(sum(spent), node)
             return value
 
     def _refuse_draw(self, *arguments: Any) -> None:

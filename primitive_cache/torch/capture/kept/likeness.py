@@ -6,6 +6,7 @@ import builtins
 import enum
 import functools
 import hashlib
+import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,14 +21,16 @@ from torch import Tensor, nn
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.torch import eligibility
 from primitive_cache.torch.capture.assumptions import Assumptions
+from primitive_cache.torch.capture.captured import Capture
+from primitive_cache.torch.capture.kept.pickling import CONSTANTS
 from primitive_cache.torch.stand_in import StandIn
 
 #: These read no more of a value than its class, and what their own text says.
 _OF_CLASSES = {"TYPE_MATCH", "HASATTR", "NOT_PRESENT_IN_GENERIC_DICT", "DUPLICATE_INPUT"}
 _OF_CLASSES |= {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "SEQUENCE_LENGTH", "NONE_MATCH"}
 _ADDRESS = re.compile(r"(?<=, )\d{4,}(?=\))|(?<= at )0x\w+|(?<=== )\d{4,}$")
-_PLAIN = int | float | str | tuple | enum.Enum | torch.dtype
-_FIXED = _PLAIN | FunctionType | type
+_PLAIN = int, float, str, tuple, enum.Enum, torch.dtype
+_FIXED = *_PLAIN, FunctionType, type
 _DEPTH = 8
 
 
@@ -56,7 +59,12 @@ def versions() -> dict[str, str]:
 class Likeness:
     """Describes live objects without their addresses, since a file on disk may have changed."""
 
-    def __init__(self, traced: Sequence[CodeType]) -> None:
+    def __init__(self, capture: Capture) -> None:
+        traced = capture.traced
+        #: Dynamo calls a function with `assume_constant_result`, and names its result after it.
+        self._results = {k for k, v in capture.names.items() if isinstance(v, CONSTANTS)} - {
+            "__name__"
+        }
         self._traced, self._names = set(traced), {code.co_name for code in traced} | {"forward"}
         self._read = {name for code in traced for name in code.co_names}
         self._builtins = self._read & vars(builtins).keys() - {"_"}
@@ -76,13 +84,21 @@ class Likeness:
                 own = self._of(value)
             if "ID_MATCH" in entry.derived_guard_types and type(value) is not MethodType:
                 own = own, firsts.setdefault(id(value), guard.name)
+            if type(value) is FunctionType and value.__name__ in self._results:
+                own = own, self._result_of(value)
             found.append(ascii((guard.name, entry.guard_type, texts, own)))
         return digest((sorted(found), self._of(assumptions.described())))
 
     def unknown(self, files: dict[str, str]) -> list[str]:
         """Return the traced functions that neither these files nor the guards so far cover."""
         left = (c for c in self._traced if c.co_filename not in files and c not in self._code)
-        return [code.co_qualname for code in left]
+        return [*(code.co_qualname for code in left), *self._results]
+
+    def _result_of(self, function: FunctionType) -> Any:
+        if inspect.signature(function).parameters:
+            return None
+        self._results.remove(function.__name__)
+        return self._of(function())
 
     def _of_code(self, code: CodeType) -> str:
         if code not in self._code:

@@ -20,6 +20,7 @@ from torch import Tensor, fx, nn
 from primitive_cache.torch.lowering import emitter
 from primitive_cache.torch.report import Report
 
+CONSTANTS = int, float, str, type(None)
 _OPERATORS = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 
 
@@ -58,6 +59,11 @@ def _code(data: bytes, constants: tuple[Any, ...]) -> Any:
     return marshal.loads(data).replace(co_consts=constants)
 
 
+def _is_named(value: Any) -> bool:
+    home = sys.modules.get(getattr(value, "__module__", ""))
+    return callable(value) and getattr(home, getattr(value, "__name__", ""), None) is value
+
+
 def _operator(name: str) -> Any:
     return operator.attrgetter(name)(torch.ops)
 
@@ -81,6 +87,8 @@ class _Pickler(pickle.Pickler):
             return _operator, (str(value),)
         if type(value) is FunctionType and "formula" in vars(value):
             return emitter.size_function, (vars(value)["formula"],)
+        if type(value) is FunctionType and "<locals>" in value.__qualname__ and _is_named(value):
+            return getattr, (sys.modules[value.__module__], value.__name__)  # As `max_pool2d` is.
         if type(value) is CodeType:  # Dynamo's has constants that `marshal` refuses.
             return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
         return NotImplemented
@@ -90,8 +98,8 @@ def require_named(names: dict[str, Any]) -> None:
     """A copy cannot stand in for a global of Dynamo's code."""
     for name, value in names.items():
         home = sys.modules.get(value.get("__name__", "")) if type(value) is dict else None
-        is_named = isinstance(value, type | ModuleType | FunctionType | type(len) | str)
-        if not is_named and value is not vars(home or builtins):
+        is_named = isinstance(value, type | ModuleType | FunctionType | type(len))
+        if not (is_named or isinstance(value, CONSTANTS)) and value is not vars(home or builtins):
             raise pickle.PicklingError(f"it refers to {name}, which has no name in a module")
 
 

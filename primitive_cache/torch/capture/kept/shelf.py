@@ -118,7 +118,7 @@ class Shelf:
         lowering.require_stock(capture.functions)
         checks = guards.Guards(dynamo := private_api.load(), state, capture.traced, scope, select)
         assumptions = Assumptions(entries, capture.traced, capture.functions, scope)
-        is_alike = Likeness(capture.traced).of_guards(entries, assumptions) == file.likeness
+        is_alike = Likeness(capture).of_guards(entries, assumptions) == file.likeness
         entries.clear()
         graph = Captured(dynamo, capture, checks, assumptions)
         return graph if is_alike and graph.fits(*self._call) else None, findings
@@ -129,9 +129,9 @@ class Shelf:
         """`state` and `entries` are those of its guards. The graph must not have run yet."""
         sources = likeness.of_files({code.co_filename for code in capture.traced})
         try:
-            own = (alike := Likeness(capture.traced)).of_guards(entries, graph.assumptions)
+            own = (alike := Likeness(capture)).of_guards(entries, graph.assumptions)
             if unknown := alike.unknown(sources):
-                raise pickle.PicklingError(f"no file holds the source of {unknown[0]}")
+                raise pickle.PicklingError(f"a change to {unknown[0]} would go unnoticed")
             pickling.require_named(capture.names)
             body = pickling.dumps((capture, state, self._report.findings(self._name)))
         except Exception as error:  # Pickling runs code of any class that the graph names.
