@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -119,6 +120,14 @@ def test_other_strides_need_no_capture_and_give_eagers_strides(draw):
             assert_same(ours["y"], theirs["y"])
             assert_same(ours["rest"][0], theirs["rest"][0])
     assert (captures(fast), stats(fast)["plans"]) == (1, 3)
+
+
+def test_one_graph_serves_a_batch_of_one_within_an_ordered_dict():
+    fast = optimize(model := TwoLines(lambda m, x: m.a(next(iter(x.values())))).eval())
+    with torch.no_grad():
+        for batch in 3, 1:
+            assert_same(fast(x := OrderedDict(states=torch.randn(batch, 4))), model(x))
+    assert (captures(fast), stats(fast)["plans"]) == (1, 2)
 
 
 def test_views_of_other_tensors_share_a_graph():

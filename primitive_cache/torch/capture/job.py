@@ -223,7 +223,9 @@ class Job:
         firsts = {
             name: nodes.example(node).shape[0]
             for node, name in sources.items()
-            if name.startswith(guards.GIVEN) and nodes.dtype_of(node) and nodes.shape_of(node)
+            if any(given in name for given in guards.GIVEN)  # It may lie in a call of `dict`'s.
+            and nodes.dtype_of(node)
+            and nodes.shape_of(node)
         }
         firsts = {k: n for k, n in firsts.items() if getattr(nodes.size_of(n), "is_Symbol", False)}
         hints = list(map(nodes.hint_of, firsts.values()))
