@@ -130,6 +130,13 @@ def test_one_graph_serves_a_batch_of_one_within_an_ordered_dict():
     assert (captures(fast), stats(fast)["plans"]) == (1, 2)
 
 
+def test_weights_that_are_repeated_for_the_batch_are_folded_for_a_batch_of_one():
+    model = TwoLines(lambda m, x: m.a(x) @ m.b.weight.repeat(len(x), 1, 1)).eval()
+    compare(fast := optimize(model), model, torch.randn(3, 5, 4), ours=1)
+    compare(fast, model, torch.randn(1, 5, 4), ours=1)
+    assert captures(fast) == 2
+
+
 def test_views_of_other_tensors_share_a_graph():
     fast = optimize(model := TwoLines(lambda m, x: m.a(x)).eval())
     with torch.no_grad():

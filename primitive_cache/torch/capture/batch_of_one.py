@@ -88,6 +88,8 @@ class _Batch:
         degree, name = self._degree(example(node)), name_of(node)
         if degree < (0 if name in _REDUCTIONS else max([0, *map(self._degree, given)])):
             return False
+        if name == "repeat" and given[0].is_floating_point() and degree > self._degree(given[0]):
+            return False  # A graph of its own would compute such a copy of weights only once.
         if name in ("group_norm", "instance_norm"):  # They refuse a single value.
             return any(size != 1 and not self._is_in(size) for size in shape_of(node)[2:])
         if name == "squeeze" and degree:
