@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import primitive_cache as pc
+from primitive_cache.backends.onednn import pages
 from primitive_cache.bench import workers
 from primitive_cache.bench.speed.timing import rss, show
 from primitive_cache.caching import parts
@@ -122,7 +122,7 @@ CASES: dict[str, Callable[[int], object]] = {
 
 def _held() -> int:
     """Return RSS without the free heap, and without scratch memory, which no entry owns."""
-    ctypes.CDLL(None).malloc_trim(0)
+    pages.trim_heap()
     return rss() - pc.memory().scratch.current
 
 

@@ -215,7 +215,7 @@ def test_the_folder_is_bounded_and_other_files_stay(folder, monkeypatch):
     assert answer(x=X[None, None]) == (0, 1)
 
 
-def test_a_graph_that_cannot_be_kept_says_so(folder):
+def test_a_kept_graph_may_return_a_local_class(folder):
     class Result:
         pass
 
@@ -230,7 +230,20 @@ def test_a_graph_that_cannot_be_kept_says_so(folder):
         assert type(fast(X)) is Result
         other = optimize(Local().eval())
         assert type(other(X)) is Result
-    assert stats(other)["loaded_captures"] or "did not keep a capture" in summary(other)
+    assert stats(other)["loaded_captures"] == 1
+
+
+def test_a_graph_that_cannot_be_kept_says_so(folder):
+    class Branching(Net):
+        def forward(self, x):
+            y = self.b(self.a(x))
+            return torch.cond(y.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (y,))
+
+    for _ in range(2):
+        fast = optimize(model := Branching().eval())
+        with torch.no_grad():
+            assert_same(fast(X), model(X))
+        assert not stats(fast)["loaded_captures"] and "did not keep a capture" in summary(fast)
 
 
 PROGRAM = """

@@ -106,7 +106,7 @@ def written_between(m, x):
 )
 def test_all_tokens_are_computed_where_the_others_count(body, tokens):
     check(body)
-    assert min(tokens) == 5
+    assert tokens == {5}  # The plan for the first length serves the others.
 
 
 def test_a_later_write_to_an_operand_comes_too_late():

@@ -59,15 +59,17 @@ def test_a_tested_pytorch_needs_no_self_check():
 
 NAMES = [
     "torch._dynamo.run",
-    "torch._dynamo.run",
+    "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
     "torch._dynamo.utils._get_fake_value_impl",
     "torch._C._select_conv_backend",
     "torch._dynamo.output_graph.OutputGraphCommon",
     "torch.fx.experimental.symbolic_shapes.ShapeEnv._produce_dyn_sizes_from_int_tuple",
+    "torch._dynamo.guards.CheckFunctionManager",
 ]
+BEFORE_2_14 = ["torch._dynamo.variables.lists.iter_contains"] * (private_api.version() < (2, 14))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + BEFORE_2_14)
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_missing_name(monkeypatch, name, is_late):
     def prepare(model):
@@ -78,7 +80,7 @@ def test_a_missing_name(monkeypatch, name, is_late):
     assert_layers_and_one_warning(prepare, name.rpartition(".")[2])
 
 
-@pytest.mark.parametrize("name", [NAMES[0], NAMES[2], *NAMES[4:]])
+@pytest.mark.parametrize("name", [*NAMES[:3], *NAMES[4:]])
 @pytest.mark.parametrize("is_newer", [False, True])
 def test_a_name_that_takes_other_arguments(monkeypatch, request, name, is_newer):
     if is_newer:

@@ -16,14 +16,13 @@ import torch
 from torch import Tensor, fx
 
 from primitive_cache.torch import eligibility
-from primitive_cache.torch.capture.other_strides import MAYBE_VIEWS
+from primitive_cache.torch.capture.other_strides import CONSTANTS, MAYBE_VIEWS
 from primitive_cache.torch.lowering import nodes
 from primitive_cache.torch.lowering.nodes import example, name_of, shape_of, size_of, symbols_of
 
 #: A graph with fewer nodes is captured so fast that it can wait until it is needed.
 FEWEST_NODES = 100
 
-_PLAIN = type(None), bool, int, float, str
 _ARITHMETIC = operator.add, operator.mul, operator.imul, operator.floordiv
 _RELATIONS = {getattr(operator, name): name for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _REDUCTIONS = {"sum", "mean", "all", "any", "max", "min", "amax", "amin"}
@@ -123,7 +122,7 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
         return {key: _mapped(function, item) for key, item in value.items()}
     if type(value) in (tuple, list):
         return type(value)(_mapped(function, item) for item in value)
-    return value if type(value) in _PLAIN else function(value)
+    return value if type(value) in CONSTANTS else function(value)
 
 
 def first_row(arguments: Any) -> Any:

@@ -25,7 +25,7 @@ from primitive_cache.torch.runtime.host import in_order
 MAYBE_VIEWS = {"reshape", "reshape_as", "flatten", "unflatten", "ravel", "contiguous", "to"}
 _READERS = {"is_contiguous", "storage_offset", "dim_order", "data_ptr", "untyped_storage"}
 _READERS |= {"as_strided", "is_set_to"}
-_PLAIN = type(None), bool, int, float, str
+CONSTANTS = type(None), bool, int, float, str
 _MOST_KINDS = 16
 
 
@@ -72,7 +72,7 @@ def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | tuple | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _leaves(item)
-    elif type(value) not in _PLAIN:
+    elif type(value) not in CONSTANTS:
         yield value
 
 

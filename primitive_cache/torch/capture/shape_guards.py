@@ -1,7 +1,7 @@
 """The conditions on sizes and strides under which a graph holds.
 
-Dynamo states them as Python, in which each condition spells all its terms out again. For a deep
-network that takes milliseconds, so here each term is computed once.
+Dynamo states them as Python, in which each condition spells all its terms out again. Here each
+term is computed once.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def conditions(
     `forms` has the sizes and strides of each source. The tensors that `batches` names may all
     have a batch of one, and the `loose` ones any strides.
     """
-    lines = list(_without_bases(list(dict.fromkeys(stated))))
+    lines = _without_bases(list(dict.fromkeys(stated)))
     for source, form in forms.items():
         for kind in ("size", "stride") if _is_argument(source.name) else ():
             numbers = enumerate(map(size_of, form[kind]))
@@ -50,7 +50,7 @@ def _is_argument(name: str) -> bool:
     return name.startswith(GIVEN) and _BASE not in f"{name}."
 
 
-def _without_bases(lines: Sequence[str]) -> Sequence[str]:
+def _without_bases(lines: list[str]) -> list[str]:
     """Dynamo also states the form of the tensor that a view was made of. No graph reads that.
 
     Those conditions stay if others are stated in terms of them.

@@ -131,9 +131,9 @@ class Subgraph:
                 raise RefusalError("an input has another dtype than Dynamo foretold")
         if not all(addresses):
             raise RefusalError("an input is empty")
-        entry = entries.find(tuple(options), other)
+        entry = entries.find(request := tuple(options), other)
         if context.note_plan:
-            context.note_plan(tuple(options), other)
+            context.note_plan(request, other)
         wanted = entry.plan.bound.wanted
         if wanted.name not in weights:
             weights[wanted.name] = self._addresses(wanted, state, context.tensors)
