@@ -11,7 +11,7 @@ from struct import Struct
 from typing import Any, NoReturn
 
 from primitive_cache import forking
-from primitive_cache.backends.onednn.binding import discovery, openmp
+from primitive_cache.backends.onednn.binding import discovery, openmp, signals
 from primitive_cache.backends.onednn.binding.constants import MAX_NDIMS, Setting, Status
 from primitive_cache.errors import UnsupportedError
 
@@ -69,7 +69,8 @@ class Library:
         quick.dnnl_memory_set_data_handle.argtypes = (c_void_p, c_void_p)
         quick.dnnl_cpu_isa2str.restype = quick.dnnl_fmt_tag2str.restype = c_char_p
         self.openmp = openmp.OpenMp(quick, was_loaded) if found.runtime == "OpenMP" else None
-        self.team_size = self.openmp.team_size if self.openmp else lambda: 1
+        team_size = self.openmp.team_size if self.openmp else lambda: 1
+        self.team_size = signals.guarded(team_size, self.openmp, self.version)
         self.engine = c_void_p()
         check(
             quick.dnnl_engine_create(byref(self.engine), Setting.cpu, c_size_t(0)), "engine_create"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from primitive_cache import forking
 
 _SOFT_PAUSE = 1
+_START = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 
 class OpenMp:
@@ -24,7 +25,11 @@ class OpenMp:
         dll = loaded if hasattr(loaded, "omp_get_max_threads") else libdnnl
         dll.omp_set_num_threads.restype = None
         self.set_threads: Callable[[int], object] = dll.omp_set_num_threads
-        self.team_size = _team_size_reader(dll)
+        #: Calls a C function with a number on each thread of a team of some size. Then comes 0.
+        self.run: Callable[..., None] | None = None
+        if hasattr(dll, "GOMP_parallel"):
+            self.run = _START(("GOMP_parallel", dll))
+        self.team_size = _team_size_reader(dll, self.run)
         #: Whether `set_threads` is free, and reaches oneDNN. LLVM's lets its workers go.
         self.may_toggle = not _is_llvm(dll)
         _guard_forks(dll, self.set_threads)
@@ -61,16 +66,14 @@ def _mirrored(read: Callable[[], int], other: ctypes.PyDLL) -> Callable[[], int]
     return team_size
 
 
-def _count_team(dll: ctypes.PyDLL, threads: int) -> int:
+def _count_team(run: Callable[..., None], threads: int) -> int:
     """Start a team, and return how many threads came."""
     came: list[object] = []
-    task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-    start = ctypes.CFUNCTYPE(None, task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    start(("GOMP_parallel", dll))(task(came.append), None, threads, 0)
+    run(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(came.append), None, threads, 0)
     return len(came)
 
 
-def _team_size_reader(dll: ctypes.PyDLL) -> Callable[[], int]:
+def _team_size_reader(dll: ctypes.PyDLL, run: Callable[..., None] | None) -> Callable[[], int]:
     """Return a function that gives the number of threads a kernel will get on this thread.
 
     oneDNN divides its work by `omp_get_max_threads()`. If the team then turns out smaller, part
@@ -90,8 +93,8 @@ def _team_size_reader(dll: ctypes.PyDLL) -> Callable[[], int]:
 
     # LLVM's and Intel's runtimes have limits of their own, which no function tells. All callers
     # share them, so a team of one is then the only one that is certain.
-    if _is_llvm(dll) and hasattr(dll, "GOMP_parallel"):
+    if _is_llvm(dll) and run:
         asked = team_size()
-        if _count_team(dll, asked) < asked:
+        if _count_team(run, asked) < asked:
             limit = 1
     return team_size
