@@ -14,7 +14,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from primitive_cache.ir.tiles import round_side
@@ -155,9 +155,12 @@ def rounded(side: Any, bits: Any) -> Any:
     """Return a map's side within its bucket. This leaves no guard."""
     if not isinstance(side, Size):
         return side
-    code, hint = f"round_side({side.name}, {_name(bits)})", round_side(side.hint, hint_of(bits))
-    side.trace.roundings |= side.trace.roots(found := side.trace.atom(code, hint))
-    return found
+    trace = side.trace
+    if side.name not in trace.sides:
+        code = f"lent[{len(trace.sides)}] if lent else round_side({side.name}, {_name(bits)})"
+        trace.sides[side.name] = found = trace.atom(code, round_side(side.hint, hint_of(bits)))
+        trace.roundings |= trace.roots(found)
+    return trace.sides[side.name]
 
 
 def largest(sizes: Iterable[Any]) -> Any:
@@ -184,6 +187,8 @@ class Trace:
         #: For each atom, a bit for each number or rounded side that it is made of.
         self._roots: list[int] = []
         self.roundings = 0
+        #: The rounded sides, by the names of the true ones.
+        self.sides: dict[str, Size] = {}
         self._atoms: dict[object, Size] = {}
         self._sums: dict[Atoms, dict[Atoms, int]] = {}
         self._products: dict[tuple[int, Atoms], Size] = {}
@@ -263,8 +268,11 @@ class Trace:
                 self.lines.append(f"if {'not ' * holds}{' '.join(key)}: return None")
         return holds
 
-    def compiled(self, value: Any) -> Callable[[Sequence[int]], Any]:
-        """Return a function of a request's numbers. It gives `value` for them, or else None."""
+    def compiled(self, value: Any) -> Callable[..., Any]:
+        """Return a function of a request's numbers. It gives `value` for them, or else None.
+
+        It may also get larger `sides`, to use in place of the rounded ones.
+        """
         constants: dict[str, Any] = {"new": tuple.__new__, "round_side": round_side}
 
         def constant(each: Any) -> str:
@@ -280,6 +288,6 @@ class Trace:
             return items if type(each) is tuple else f"new({constant(type(each))}, {items})"
 
         result = code(value)  # Only names and integers reach the text.
-        exec("\n ".join(["def compute(n):", *self.lines, f"return {result}"]), constants)
-        compute: Callable[[Sequence[int]], Any] = constants.pop("compute")
+        exec("\n ".join(["def compute(n, lent=()):", *self.lines, f"return {result}"]), constants)
+        compute: Callable[..., Any] = constants.pop("compute")
         return compute

@@ -15,6 +15,7 @@ from primitive_cache.backends.protocol import Packing, Supply
 from primitive_cache.graph.planner import memory
 from primitive_cache.graph.planner.assembly import ABSENT
 from primitive_cache.graph.planner.binder import Binder, Call
+from primitive_cache.graph.planner.buckets import Bucket, Buckets
 from primitive_cache.graph.planner.sizes import Trace, sizes_in
 from primitive_cache.graph.planner.walk import Walk
 from primitive_cache.graph.weights import Wanted
@@ -111,9 +112,13 @@ class Template:
         )
         bucket = apart and tuple({n.name: n for n in sizes_in(shared)}.values())
         actions = tuple(map(kernels.__getitem__, acts))
-        numbers = shared, true, bucket, a.rounding, actions, tuple(a.inputs), tuple(a.outputs)
-        #: From a request's numbers to what `plan` takes, or None if this does not serve it.
-        self.compute = trace.compiled(numbers) if trace else lambda given: numbers
+        maps = None
+        if trace and apart and a.filters:
+            maps = Bucket(tuple(a.steady), tuple(trace.sides.values()), a.rounding[0])
+        ends = tuple(a.inputs), tuple(a.outputs)
+        numbers = maps, shared, true, bucket, a.rounding, actions, *ends
+        self._compute = trace.compiled(numbers) if trace else lambda *given: numbers
+        self._buckets = Buckets(sum(a.filters.values()))
         #: The pieces of each kernel that runs as an action.
         self._acts = {at: [partial(_act, n)] for n, at in enumerate((*acts, *self._own))}
         self._steps, self._weights = a.steps, a.weights
@@ -123,8 +128,14 @@ class Template:
         self._name = object()  # The keys of its parts must not keep it alive.
         self._arrangements: dict[tuple[Any, ...], _Arrangement] = {}
 
+    def compute(self, given: Dims) -> Any:
+        """From a request's numbers to what `plan` takes, or None if this does not serve it."""
+        numbers = self._compute(given)
+        sides = numbers and numbers[0] and self._buckets.lent(numbers[0])
+        return (sides and self._compute(given, sides)) or numbers
+
     def plan(self, numbers: Any, supply: Supply, is_exact: bool, spent: dict[Any, float]) -> Plan:
-        shared, (kernels, further), bucket, (rounded, true), actions, inputs, outputs = numbers
+        maps, shared, (kernels, further), bucket, (rounded, true), actions, *ends = numbers
         is_shared = bucket is not None and not is_exact
         own, b = Binder(supply, is_exact, spent), Binder(supply, is_exact, spent, is_shared)
         pieces, packings = self._found(self._own, kernels, own)
@@ -134,11 +145,13 @@ class Template:
         nbytes = _ACTION_BYTES * len(actions) + own.held_bytes
         if is_shared:
             bound = supply.part((self._name, bucket, _names(packings), b.workspace_bytes), bind)
+            if maps:
+                self._buckets.add(maps, bound.schedule, bound.work)
         else:
             nbytes += (bound := bind()).nbytes
         loss = own.loss + bound.loss + bound.work * (1 - true / rounded)
         loss += costs.STEP * len(actions) * (rounded > 1)
-        return Plan(bound, actions, inputs, outputs, loss, nbytes, further)
+        return Plan(bound, actions, ends[0], ends[1], loss, nbytes, further)
 
     def _found(
         self, numbers: list[int], kernels: Any, b: Binder
