@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import thread_time
 
 from torch import SymInt, Tensor, fx
@@ -34,8 +36,12 @@ class Budget:
         self._spare = self._most_spare = max(SPARE_SECONDS / 2**overruns, _LEAST_SPARE)
         self._end = thread_time() + MOST_SECONDS
 
-    def spend(self, seconds: float, node: fx.Node) -> None:
+    @contextmanager
+    def spent_on(self, node: fx.Node) -> Iterator[None]:
         """Count the time of a node's example. An import or a whole layer may be slow too."""
+        start = thread_time()
+        yield
+        seconds = thread_time() - start
         seconds *= seconds < _FOR_A_NODE or _has_long_formula(node)
         self._spare = min(self._spare + _FOR_A_NODE, self._most_spare) - seconds
         if self._spare < 0:

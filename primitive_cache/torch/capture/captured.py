@@ -40,6 +40,8 @@ class Capture(NamedTuple):
     orders: dict[int | str, Dims]
     #: Whether a batch of one, if it needs a graph of its own, is worth that before it comes.
     is_large: bool
+    #: The names of the tensors whose batch may have any size, 1 included.
+    batches: list[str]
 
 
 def scope_of(names: dict[str, Any], module: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -52,6 +54,7 @@ class Captured:
         self, dynamo: Dynamo, capture: Capture, guards: Guards, assumptions: Assumptions
     ) -> None:
         self.loader, self.is_large = capture.lowered.loader, capture.is_large
+        self.batches = capture.batches
         self.other_strides = OtherStrides(capture.orders) if capture.orders else None
         self._guards, self._sizes = guards, ShapeGuards(capture.sizes)
         self._names, self.assumptions = capture.names, assumptions

@@ -10,7 +10,6 @@ import inspect
 import operator
 import random
 import re
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from types import BuiltinMethodType, MethodType
@@ -39,35 +38,6 @@ def without_guards(select: Callable[..., Any], x: Any, *args: Any, **kwargs: Any
         return select(x, *args, **kwargs)
 
 
-def with_growing_length(
-    size_source: Callable[..., Any],
-    produce: Callable[..., Any],
-    env: Any,
-    shape: Any,
-    source: Any,
-    context: Any,
-    **options: Any,
-) -> Any:
-    """Dynamo takes each size of 1 for a constant, so a cache of one token would cost a capture.
-
-    A cache is (batch, heads, length, width), and lies within another object. Code that treats a
-    length of 1 apart still gets its guard.
-    """
-    sizes = produce(env, shape, source, context, **options)
-    is_held = hasattr(getattr(source, "base", None), "base")
-    if is_held and len(shape) == 4 and sizes[2] == 1 < min(shape[1], shape[3]):
-        sizes[2] = env.create_symbol(
-            1,
-            size_source(source, 2),
-            context.dynamic_sizes[2],
-            do_not_specialize_zero_one=True,
-            symbolic_context=context,
-        )
-        if sizes[2].is_Symbol:
-            env.constrain_symbol_range(sizes[2], 1, sys.maxsize - 1)
-    return sizes
-
-
 class Examples:
     """Computes the example of each node in one capture."""
 
@@ -76,7 +46,7 @@ class Examples:
         #: Dynamo drops the nodes that only Python has used.
         self.numbers: list[batch_of_one.Number] = []
 
-    def corrected(self, compute: Callable[[], Any], node: fx.Node) -> Any:
+    def computed(self, compute: Callable[[], Any], node: fx.Node) -> Any:
         _require_pythons_number(node)
         target = node.target
         if _POOL.fullmatch(nodes.spelling(node)) and _has_varying_window(node):
@@ -93,16 +63,17 @@ class Examples:
         elif nodes.spelling(node) == "scaled_dot_product_attention":
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _decided)
         try:
-            value = compute()
+            return compute()
         except Exception as error:
             # Dynamo would go on in the model's `except`, though real tensors may raise nothing.
             raise RefusalError(str(error) or type(error).__name__) from error
         finally:
             node.target = target
+
+    def correct(self, node: fx.Node, value: Any) -> None:
         self._probe.correct(node, value)
         if isinstance(value, int | float | nodes.Symbolic):
-            self.numbers.append((target, list(map(nodes.example, node.args)), value))
-        return value
+            self.numbers.append((node.target, list(map(nodes.example, node.args)), value))
 
     def searched(self, search: Callable[..., Any], items: Any, wanted: Any, *rest: Any) -> Any:
         """Compare a number with each varying item of a list, which leaves guards."""

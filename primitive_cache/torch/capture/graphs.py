@@ -12,7 +12,7 @@ from primitive_cache import forking
 from primitive_cache.backends.onednn import arena
 from primitive_cache.torch.capture import shape_guards, signals
 from primitive_cache.torch.capture.captured import Captured
-from primitive_cache.torch.capture.job import Job
+from primitive_cache.torch.capture.job import FailureError, Job
 from primitive_cache.torch.capture.kept import Shelf
 from primitive_cache.torch.report import Report
 
@@ -104,8 +104,18 @@ class Graphs:
 
     def capture(self, shelf: Shelf | None, held: signals.Held, *call: Any) -> Captured:
         """Add a graph for a call, or raise `FailureError`."""
-        start, job = perf_counter(), Job(self._report, self._name, held, *call)
-        capture, graph = job.run()
+        # A batch of one is traced as a larger one, if an earlier graph has served both.
+        for batches in {name for graph in self.each for name in graph.batches}, ():
+            start, job = perf_counter(), Job(self._report, self._name, held, batches, *call)
+            try:
+                capture, graph = job.run()
+            except FailureError:
+                if not job.symbols.has_widened:
+                    raise
+            else:
+                with _thread.running:
+                    if not job.symbols.has_widened or graph.fits(*call):
+                        break
         if shelf:
             shelf.store(graph, capture, job.state, job.entries, perf_counter() - start)
         return self._added(graph)

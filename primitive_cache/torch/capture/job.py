@@ -10,9 +10,9 @@ import builtins
 import itertools
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from time import thread_time
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -36,6 +36,7 @@ from primitive_cache.torch.capture import (
 )
 from primitive_cache.torch.capture.budget import Budget, OverrunError
 from primitive_cache.torch.capture.captured import GRAPH_NAME, Capture, Captured, scope_of
+from primitive_cache.torch.capture.symbols import Symbols
 from primitive_cache.torch.lowering import nodes
 from primitive_cache.torch.report import Report
 
@@ -84,8 +85,10 @@ def _reach(*inputs: Any) -> None:
 class Job:
     """Dynamo calls back for each node, for the graph, and for its guards."""
 
-    def __init__(self, report: Report, name: str, held: signals.Held, *call: Any) -> None:
-        """`name` is that of the module within its model."""
+    def __init__(
+        self, report: Report, name: str, held: signals.Held, batches: Collection[str], *call: Any
+    ) -> None:
+        """`name` is that of the module within its model, and `batches` are for its `Symbols`."""
         self._report, self._name, self._held, self._call = report, name, held, call
         self._dynamo, self._budget = private_api.load(), Budget(report.overruns)
         # Dynamo keeps its graphs with the code, and adds to the globals. These are the job's own.
@@ -94,6 +97,7 @@ class Job:
         #: Whether Dynamo left the call to Python without a look at the model.
         self.was_skipped = False
         self._examples = corrections.Examples()
+        self.symbols = Symbols(self._dynamo.size_source, batches)
         self._error: Exception | None = None
         self._output: Any = None
         #: Those of a `Capture`, as they become known.
@@ -114,6 +118,7 @@ class Job:
             with settings.for_capture(
                 self._dynamo,
                 (self._dynamo.compute_example, self._compute_example),
+                (self._dynamo.make_sizes, self.symbols.sizes),
                 (self._dynamo.draw_example, self._refuse_draw),
                 (self._dynamo.search_list, self._examples.searched),
             ):
@@ -169,16 +174,10 @@ class Job:
     def _compute_example(
         self, compute: Callable[..., Any], node: fx.Node, *args: Any, **kwargs: Any
     ) -> Any:
-        def timed() -> Any:
-            start = thread_time()
-            value = compute(node, *args, **kwargs)
-            spent.append(thread_time() - start)
-            return value
-
         with self._apart():
-            spent: list[float] = []
-            value = self._examples.corrected(timed, node)
-            self._budget.spend(sum(spent), node)
+            with self._budget.spent_on(node):
+                value = self._examples.computed(partial(compute, node, *args, **kwargs), node)
+            self._examples.correct(node, value)
             return value
 
     def _refuse_draw(self, *arguments: Any) -> None:
@@ -230,13 +229,12 @@ class Job:
         firsts = {k: n for k, n in firsts.items() if getattr(nodes.size_of(n), "is_Symbol", False)}
         hints = list(map(nodes.hint_of, firsts.values()))
         batches = {k: nodes.size_of(n) for k, n in firsts.items() if nodes.hint_of(n) == hints[0]}
-        numbers, self._batches = self._examples.numbers, []
-        if (
+        serves_one = (
             is_indifferent
             and batches
-            and batch_of_one.holds_for_one(graph, numbers, [*batches.values()])
-        ):
-            self._batches = list(batches)
+            and batch_of_one.holds_for_one(graph, self._examples.numbers, [*batches.values()])
+        )
+        self._fields["batches"] = list(batches) if serves_one else []
         given = dict(enumerate(self._call[1])) | self._call[2] if is_indifferent else {}
         tensors = {key: x for key, x in given.items() if eligibility.is_strided(x)}
         orders = {key: other_strides.dense_order(x) for key, x in tensors.items()}
@@ -254,7 +252,7 @@ class Job:
             (shapes,) = (e.orig_guard for e in entries if e.guard_type == "SHAPE_ENV")
             forms = state.input_source_to_sizes_strides
             lines = shape_guards.conditions(
-                shapes.code_list or (), forms, self._batches, self._loose
+                shapes.code_list or (), forms, self._fields["batches"], self._loose
             )
             self._fields["sizes"] = shape_guards.program(lines)
             return [False] * len(entries)

@@ -124,7 +124,7 @@ def load() -> Dynamo:
         compute_example=_patch("torch._dynamo.utils", "_get_fake_value_impl"),
         # It compares sizes with thresholds, each of which would cost a capture.
         select_convolution=_patch("torch._C", "_select_conv_backend"),
-        # It takes a size of 1 for a constant, so a cache of one token would cost a capture.
+        # It takes a size of 1 for a constant, so a batch or a cache of one would cost a capture.
         make_sizes=_patch(
             "torch.fx.experimental.symbolic_shapes:ShapeEnv", "_produce_dyn_sizes_from_int_tuple"
         ),

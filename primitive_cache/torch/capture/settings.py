@@ -10,7 +10,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -60,7 +59,6 @@ def without_collections() -> Iterator[None]:
 def _patches(dynamo: Dynamo) -> Iterator[tuple[Any, Any]]:
     """Yield each function's place, and what is called instead, with the function as an argument."""
     yield dynamo.select_convolution, corrections.without_guards
-    yield dynamo.make_sizes, partial(corrections.with_growing_length, dynamo.size_source)
     yield dynamo.mark_compiling, nullcontext  # Traced code sees `is_compiling()` true anyway.
     if threading.active_count() > 1:
         # A capture ends by rewinding these, so other threads would draw their numbers twice.

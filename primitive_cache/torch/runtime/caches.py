@@ -60,11 +60,3 @@ def settle() -> None:
     for reference, result in pairs or ():
         if (past := reference()) is not None and past.untyped_storage() is result.untyped_storage():
             result.data = result.clone(memory_format=torch.contiguous_format)
-
-
-def attend_once(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """Attend for one token. The heads that share their keys become rows, which read them once."""
-    batch, heads, _, width = query.shape
-    rows = query.reshape(batch, key.shape[1], -1, width)
-    found = torch.nn.functional.scaled_dot_product_attention(rows, key, value, **options)
-    return found.reshape(batch, heads, 1, -1)

@@ -2,7 +2,6 @@
 
 from primitive_cache.torch.lowering.passes.attention_layers import expand_attention_layers
 from primitive_cache.torch.lowering.passes.attention_operands import simplify_attention
-from primitive_cache.torch.lowering.passes.caches import attend_by_groups
 from primitive_cache.torch.lowering.passes.redundancy import (
     drop_idle,
     drop_unread,
@@ -21,6 +20,5 @@ PASSES = (
     join_equal_views,
     mark_private_writes,
     simplify_attention,
-    attend_by_groups,
     drop_unread,
 )

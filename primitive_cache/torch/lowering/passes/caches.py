@@ -1,4 +1,4 @@
-"""Find where a decoder appends to its keys and values, and where one token attends to them."""
+"""Find where a decoder appends to its keys and values."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from primitive_cache.torch.lowering import effects, nodes
 from primitive_cache.torch.lowering.nodes import dtype_of, name_of, shape_of, symbols_of
 from primitive_cache.torch.runtime import caches
 
-_ATTENTION = "scaled_dot_product_attention"
-# These take any strides. What the first few give does not depend on them.
-_READERS = _ATTENTION, "matmul", "bmm"
+# These take any strides, and what they give does not depend on them.
+_READERS = "scaled_dot_product_attention", "matmul", "bmm"
+# These may give a view, whose own users must then be such.
 _PASSING = "getitem", "expand", "reshape", "transpose", "unsqueeze", "contiguous", "to"
 
 
@@ -61,19 +61,3 @@ def _results(node: fx.Node) -> list[fx.Node] | None:
         elif name_of(user) not in _READERS and nodes.storage(user) is not None:
             return None
     return found
-
-
-def attend_by_groups(graph: fx.Graph) -> None:
-    """This follows `simplify_attention`, which names all arguments."""
-    for node in graph.nodes:
-        given: dict[str, Any] = dict(node.kwargs)
-        if name_of(node) != _ATTENTION or given.pop("enable_gqa", None) is not True or node.args:
-            continue
-        shapes = [shape_of(given[name]) for name in ("query", "key", "value")]
-        mask = shape_of(given["attn_mask"]) if given.get("attn_mask") else ()
-        is_one = all(len(shape) == 4 for shape in shapes) and shapes[0][2] == 1
-        is_plain = not given.get("is_causal") and not given.get("dropout_p")
-        are_even = shapes[1][:3] == shapes[2][:3] and shapes[0][0] == shapes[1][0]
-        if is_one and is_plain and are_even and mask[-3:-2] in ((), (1,)):
-            node.target, node.kwargs = caches.attend_once, given
-            node.meta.update(is_pure=True, refusal="its length grows")
