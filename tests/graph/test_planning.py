@@ -62,6 +62,27 @@ def test_maps_of_several_resolutions_share_a_few_schedules(walks):
     assert len(walks) <= 6 and len({plan.bound.schedule for plan in plans()}) <= 10
 
 
+def test_a_new_size_borrows_a_larger_bucket_until_its_own_has_earned_primitives():
+    x, filters = Node("input"), [weight(32, 3, 3, 3), weight(32, 32, 5, 5)]
+    run = Runner(x, output(convolution(convolution(x, filters[0], 1, 1), filters[1], 1, 2), 4))
+    a, b = (array_of(filter).astype(float) for filter in filters)
+
+    def schedule_for(*sides, is_checked=True):
+        (result,) = run(given := normal(1, 3, *sides))
+        if is_checked:
+            first = reference.conv2d(given.astype(float), a, padding=1)
+            assert_close(result, reference.conv2d(first, b, padding=2))
+        return plans()[-1].bound.schedule
+
+    *_, large = (schedule_for(*sides) for sides in [(70, 67), (69, 75), (78, 77), (77, 79)])
+    created = pc.stats().shared_misses
+    assert schedule_for(70, 49) is schedule_for(50, 70) is large
+    assert pc.stats().shared_misses == created
+    assert schedule_for(40, 99) is not large
+    later = [schedule_for(h, w, is_checked=False) for h in (51, 52) for w in range(51, 56)]
+    assert later[0] is large and later[-1] is later[-2] is not large
+
+
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
 def test_padding_is_numpys_and_zeros_fold_into_their_convolution(mode):
     x, filter = Node("input"), weight(4, 2, 3, 3)

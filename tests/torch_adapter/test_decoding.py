@@ -75,6 +75,30 @@ def test_generate_gives_eagers_logits_and_cache_with_padding_and_beams(kind):
     assert not stats(fast)["fallbacks"]
 
 
+@pytest.mark.parametrize("kind", ["grouped", "gpt2"])
+def test_beams_and_a_cache_of_one_token_need_no_graphs_of_their_own(kind):
+    fast, counts = optimize(model := DECODERS[kind]().eval()), []
+    for lengths, beams in ((7, 4), 1), ((7,), 1), ((7,), 3), ((1,), 1):
+        mask = (torch.arange(lengths[0], 0, -1) <= torch.tensor(lengths)[:, None]).long()
+        options = {"max_new_tokens": 4, "min_new_tokens": 4, "num_beams": beams}
+        options |= {"output_logits": True, "return_dict_in_generate": True, "attention_mask": mask}
+        tokens = torch.randint(3, 90, mask.shape) * mask
+        close(*(each.generate(tokens, **options).logits for each in (fast, model)))
+        counts.append(len(stats(fast)["captures"]))
+    assert counts[2] == counts[1] and counts[3] <= counts[2] + 1
+    assert not stats(fast)["fallbacks"]
+
+
+def test_layers_whose_caches_were_equal_may_part(pair):
+    def story(model):
+        _, cache = decode(model)
+        cache.layers[1].crop(-2)
+        return decode(model, cache, 1)[0], tensors(cache)
+
+    with torch.no_grad():
+        close(*map(story, (optimize(pair[1]), pair[1])))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_token_is_one_plan_and_copies_no_cache(pair, mode):
     fast, _ = pair

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from primitive_cache.torch import optimize, seal, stats, summary
-from primitive_cache.torch.capture import budget, forward, job
+from primitive_cache.torch.capture import budget, forward
 from support.torches import TwoLines, assert_same, compare, steps
 
 
@@ -231,6 +231,30 @@ def test_a_batch_of_one_is_eagers_where_the_model_treats_it_apart(body):
     assert stats(fast)["plans"]
 
 
+def _apart_for_one(m, x):
+    return m.a(x).squeeze() if x.ndim == 3 else m.a(x)
+
+
+def _for_one_alone(m, x):
+    return m.a(x).view(5, 4) if x.ndim == 3 else m.a(x)
+
+
+@pytest.mark.parametrize(
+    ("body", "batches", "count"),
+    [
+        (lambda m, x: m.a(x).softmax(-1), (1, 3, 1), 2),
+        (_apart_for_one, (1, 3, 1), 3),
+        (_for_one_alone, (1, 1), 2),
+    ],
+)
+def test_a_later_kind_with_a_batch_of_one_gets_a_graph_for_all_if_that_holds(body, batches, count):
+    fast = optimize(model := TwoLines(body).eval())
+    with torch.no_grad():
+        for shape in (3, 4), *((batch, 5, 4) for batch in batches):
+            assert_same(fast(x := torch.randn(shape)), model(x))
+    assert (captures(fast), stats(fast)["plans"]) == (count, 1 + len(batches))
+
+
 @pytest.mark.parametrize(
     "norm", [lambda y: functional.group_norm(y, 4), lambda y: functional.instance_norm(y.T[None])]
 )
@@ -282,7 +306,8 @@ def test_a_slow_node_ends_a_capture_only_if_its_sizes_are_long_formulas(monkeypa
             x = functional.pad(x, (0, 0, 0, len(x) % 3))[::2]
         return m.b(m.a(x))
 
-    monkeypatch.setattr(job, "thread_time", itertools.count(step=10).__next__)
+    monkeypatch.setattr(budget, "thread_time", itertools.count(step=10).__next__)
+    monkeypatch.setattr(budget, "MOST_SECONDS", float("inf"))
     fast = optimize(model := TwoLines(body).eval())
     compare(
         fast, model, torch.randn(999, 4), ours="linear linear" if halvings else "[linear linear]"

@@ -42,7 +42,7 @@ class Kernel:
 
     def __init__(self, desc: PrimitiveDesc) -> None:
         self.primitive, self.nbytes = footprint.create(desc)
-        self.name = _name(desc)
+        self.kind, self.name = desc.kind, _name(desc)
         self.pad = desc.memory_desc(Arg.SCRATCHPAD)
         self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
 
@@ -51,9 +51,8 @@ def _name(desc: PrimitiveDesc) -> str:
     return f"{desc.kind},{desc.implementation}"
 
 
-def _is_light(name: str, arguments: dict[int, Buffer]) -> bool:
-    is_simple = name.partition(",")[0] in _LIGHT
-    return is_simple and all(each.layout.nbytes <= _LIGHT_BYTES for each in arguments.values())
+def _is_light(kind: str, arguments: dict[int, Buffer]) -> bool:
+    return kind in _LIGHT and all(each.layout.nbytes <= _LIGHT_BYTES for each in arguments.values())
 
 
 class Program(Assembly):
@@ -139,7 +138,7 @@ class Program(Assembly):
         buffers = {number: self.buffer(tensor) for number, tensor in arguments.items()}
         pad = kernel.pad if kernel.pad.nbytes else None
         self._steps.append(
-            (Step(kernel.primitive, buffers, None, _is_light(kernel.name, buffers)), pad)
+            (Step(kernel.primitive, buffers, None, _is_light(kernel.kind, buffers)), pad)
         )
 
     def reorder(self, src: Buffer, dst: Buffer, sweep: Sweep | None = None) -> None:

@@ -114,7 +114,8 @@ class Template:
         actions = tuple(map(kernels.__getitem__, acts))
         maps = None
         if trace and apart and a.filters:
-            maps = Bucket(tuple(a.steady), tuple(trace.sides.values()), a.rounding[0])
+            sides: Any = tuple(trace.sides.values())
+            maps = Bucket(tuple(a.steady), sides, a.rounding[0])
         ends = tuple(a.inputs), tuple(a.outputs)
         numbers = maps, shared, true, bucket, a.rounding, actions, *ends
         self._compute = trace.compiled(numbers) if trace else lambda *given: numbers

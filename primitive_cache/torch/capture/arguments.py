@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+CONSTANTS = type(None), bool, int, float, str
 # Their decorators treat a tensor alike in either form. Another might not.
 _PLAIN_DECORATORS = "torch.", "transformers."
 

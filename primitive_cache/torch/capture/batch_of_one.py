@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, fx
 
 from primitive_cache.torch import eligibility
-from primitive_cache.torch.capture.other_strides import CONSTANTS, MAYBE_VIEWS
+from primitive_cache.torch.capture.arguments import CONSTANTS
+from primitive_cache.torch.capture.other_strides import MAYBE_VIEWS
 from primitive_cache.torch.lowering import nodes
 from primitive_cache.torch.lowering.nodes import example, name_of, shape_of, size_of, symbols_of
 

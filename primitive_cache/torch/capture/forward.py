@@ -163,14 +163,15 @@ class CapturedForward(StandIn):
         """Return the reason for each graph that had to be captured."""
         graphs, subject, reasons = self._graphs, self.name or "the model", []
 
-        def add(call: Any, reason: str) -> Captured:
+        def add(call: Any, reason: str = "") -> Captured:
             if not (graph := graphs.load(shelf := kept.shelf_for(self.report, self.name, *call))):
+                reason = reason or f"got another kind of call ({stale or graphs.misfit(*call)})"
                 graph = graphs.capture(shelf, held, *call)
                 reasons.append(f"{subject} {reason}")
             return graph
 
         if self._captures:
-            add(call, f"got another kind of call ({stale or graphs.misfit(*call)})")
+            add(call)
         elif add(call, "got its first call").is_large and (row := batch_of_one.first_row(call[1:])):
             # If a real call fails in the same way, that one will say so.
             with suppress(FailureError), settings.without_warnings():

@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from primitive_cache.ir.tensors import Dims
 from primitive_cache.torch import eligibility, internals
+from primitive_cache.torch.capture.arguments import CONSTANTS
 from primitive_cache.torch.lowering import effects, nodes
 from primitive_cache.torch.runtime.host import in_order
 
@@ -25,7 +26,6 @@ from primitive_cache.torch.runtime.host import in_order
 MAYBE_VIEWS = {"reshape", "reshape_as", "flatten", "unflatten", "ravel", "contiguous", "to"}
 _READERS = {"is_contiguous", "storage_offset", "dim_order", "data_ptr", "untyped_storage"}
 _READERS |= {"as_strided", "is_set_to"}
-CONSTANTS = type(None), bool, int, float, str
 _MOST_KINDS = 16
 
 

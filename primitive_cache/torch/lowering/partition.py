@@ -13,12 +13,12 @@ from torch import Tensor, fx, nn
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.errors import RefusalError
 from primitive_cache.graph import passes
-from primitive_cache.graph.ir import Graph, Node
+from primitive_cache.graph.ir import Node
 from primitive_cache.graph.ops import INTEGERS, PRODUCTS, VIEWS
 from primitive_cache.graph.passes.unpadding import can_unpad
 from primitive_cache.graph.serialize import text_of
 from primitive_cache.graph.weights import substituted
-from primitive_cache.torch.lowering import effects, exposure, nodes
+from primitive_cache.torch.lowering import effects, experts, exposure, nodes
 from primitive_cache.torch.lowering.converters import (
     RESHAPES,
     SPLITS,
@@ -40,10 +40,10 @@ from primitive_cache.torch.lowering.nodes import (
     symbols_of,
 )
 from primitive_cache.torch.lowering.padding import Padded
-from primitive_cache.torch.lowering.subgraphs import Builder
+from primitive_cache.torch.lowering.subgraphs import Builder, recipe_of
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime import loader
-from primitive_cache.torch.runtime.subgraph import Subgraph, Unpadded
+from primitive_cache.torch.runtime.subgraph import Plans, Subgraph, Unpadded
 from primitive_cache.torch.weights import offload
 
 _EFFECT = "it may write to a tensor or have another effect"
@@ -139,6 +139,9 @@ class Partition:
                 self._close()
                 self._out.graph.call_function(loader.end, (self._context,))
                 self._out.copy(node)
+            elif operands := experts.operands_of(node):
+                self._close()
+                self._plan_experts(node, operands)
             elif node.op != "placeholder" and not self._is_deferred(node):
                 self._place(node)
         if not self._has_plan:
@@ -321,40 +324,47 @@ class Partition:
         self.coverage.planned(members.ours)
         for node in builder.stretches.of:
             self.coverage.hosted(node, node.meta.get("refusal", _APART))
-        if precision:
-            self._tell_precisions(fused)
+        for product in (node for node in fused.nodes if node.op in PRODUCTS):
+            self._tell_precision(product.inputs[1].recipe, product.options.precision)
         padded = self._padded if can_unpad(fused) else None
         batch, other = padded and builder.names_of(*padded[1:3]), builder.other_request()
         unpadded = padded and Unpadded(fused, batch, len(builder.sizes), other, padded.is_asked)
         is_exposed = any(node in self._exposed for node in members.ours)
-        subgraph = Subgraph(
+        plans = Plans(
             text_of(fused.nodes),
             [node.recipe for node in fused.with_op("weight")],
             [node.dtype for node in inputs],
             other,
             unpadded,
             calls,
-            self._original(members, [*extras, *builder.inputs], [*outputs, *leaving]),
             self._report,
             may_use_winograd=not (is_exposed or self._is_frozen),  # Frozen weights must not grow.
         )
+        original = self._original(members, [*extras, *builder.inputs], [*outputs, *leaving])
         self._has_plan = True
         sizes = tuple(map(self._out.size, builder.sizes))
         padding = self._out.known[self._padded.finder] if self._padded and unpadded else None
         arguments: Any = self._context, sizes, padding, tuple(map(self._out.need, extras))
         arguments += tuple(map(self._out.need, builder.inputs))
-        call = self._out.graph.call_function(subgraph, arguments)
+        call = self._out.graph.call_function(Subgraph(plans, original, self._report), arguments)
         for at, node in enumerate([*outputs, *leaving]):
             self._out.known[node] = self._out.graph.call_function(operator.getitem, (call, at))
 
-    def _tell_precisions(self, graph: Graph) -> None:
-        weights = list(self._given)
-        for node in (node for node in graph.nodes if node.op in PRODUCTS):
-            parts: list[Any] = []
-            substituted(node.inputs[1].recipe, parts.append)
+    def _plan_experts(self, node: fx.Node, operands: Sequence[fx.Node]) -> None:
+        recipe, self._has_plan = recipe_of(operands[1], self._position), True
+        function, precision = experts.experts_of(node, recipe, self._report)
+        self.coverage.planned([node])
+        self._tell_precision(recipe, precision)
+        arguments = self._context, *map(self._out.need, operands)
+        self._out.known[node] = self._out.graph.call_function(function, arguments)
+
+    def _tell_precision(self, recipe: Any, precision: str | None) -> None:
+        if self._report.precision:
+            weights, parts = list(self._given), list[Any]()
+            substituted(recipe, parts.append)
             for weight in (weights[part.position] for part in parts if type(part) is loader.Given):
                 if example(weight).ndim > 1:
-                    self._report.multiplies(self._names[weight], node.options.precision)
+                    self._report.multiplies(self._names[weight], precision)
 
     def _original(
         self, members: Members, inputs: list[fx.Node], outputs: list[fx.Node]

@@ -28,14 +28,28 @@ from primitive_cache.torch.lowering.nodes import (
 from primitive_cache.torch.runtime.loader import Call, Given
 from primitive_cache.torch.weights.arrays import as_array
 
-_UNLIKELY = 100_003
+UNLIKELY = 100_003
+
+
+def recipe_of(value: Any, position: Callable[[fx.Node], int]) -> Any:
+    """Return how a value is made of weights, each of which has a `position` among the graph's."""
+    if isinstance(value, slice):
+        return Recipe(slice, (value.start, value.stop, value.step))
+    if isinstance(value, tuple | list):
+        items = tuple(recipe_of(item, position) for item in value)
+        return Recipe(list, (items,)) if isinstance(value, list) else items
+    if not isinstance(value, fx.Node):
+        return value
+    if value.op == "placeholder":
+        return Given(position(value))
+    arguments = recipe_of((*value.args, *value.kwargs.values()), position)
+    return Recipe(Call(value.target, tuple(value.kwargs)), arguments)
 
 
 class Builder:
     """Makes our nodes of a subgraph, and finds its inputs."""
 
     def __init__(self, members: Members, views: Views, position: Callable[[fx.Node], int]) -> None:
-        """`position` says where a placeholder comes among the graph's weights."""
         self.nodes: dict[Any, Node] = {}
         self.inputs: list[fx.Node] = []
         #: The expressions that the options name.
@@ -86,7 +100,7 @@ class Builder:
         given = [(shape_of(n), tuple(map(size_of, example(n).stride()))) for n in self.inputs]
         numbers = [*self.sizes, *(n for shape, strides in given for n in shape + strides)]
         symbols = sorted(symbols_of(*numbers), key=str)
-        values = {symbol: _UNLIKELY * (2 * at + 3) for at, symbol in enumerate(symbols)}
+        values = {symbol: UNLIKELY * (2 * at + 3) for at, symbol in enumerate(symbols)}
         try:
             found = {n: n if type(n) is int else int(n.subs(values)) for n in numbers}
         except (ArithmeticError, TypeError, AssertionError):  # The planner then finds out itself.
@@ -104,25 +118,17 @@ class Builder:
 
     def _weight(self, fixed: Fixed | Made) -> Node:
         if isinstance(fixed, Made):
-            parts = tuple(Recipe(as_array, (self._recipe(node),)) for node in fixed.nodes)
+            parts = tuple(
+                Recipe(as_array, (recipe_of(node, self._position),)) for node in fixed.nodes
+            )
             return Node.weight(fixed.shape, Recipe(fixed.function, parts))
-        shape, recipe = shape_of(fixed.node), Recipe(as_array, (self._recipe(fixed.node),))
+        shape, recipe = (
+            shape_of(fixed.node),
+            Recipe(as_array, (recipe_of(fixed.node, self._position),)),
+        )
         if fixed.is_transposed:
             shape, recipe = shape[::-1], Recipe(np.transpose, (recipe,))
         return Node.weight(shape, recipe, str(dtype_of(fixed.node)))
-
-    def _recipe(self, value: Any) -> Any:
-        if isinstance(value, slice):
-            return Recipe(slice, (value.start, value.stop, value.step))
-        if isinstance(value, tuple | list):
-            items = tuple(map(self._recipe, value))
-            return Recipe(list, (items,)) if isinstance(value, list) else items
-        if not isinstance(value, fx.Node):
-            return value
-        if value.op == "placeholder":
-            return Given(self._position(value))
-        arguments = tuple(map(self._recipe, (*value.args, *value.kwargs.values())))
-        return Recipe(Call(value.target, tuple(value.kwargs)), arguments)
 
     def _input(self, given: fx.Node) -> Node:
         self.inputs.append(given)

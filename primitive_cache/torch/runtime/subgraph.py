@@ -63,8 +63,8 @@ class Unpadded:
         return self._texts[plain]
 
 
-class Subgraph:
-    __name__ = "plan"
+class Plans:
+    """Those of one graph, for any sizes."""
 
     def __init__(
         self,
@@ -74,39 +74,15 @@ class Subgraph:
         other: Request | None,
         unpadded: Unpadded | None,
         calls: Calls,
-        original: fx.Graph,
         report: Report,
-        may_use_winograd: bool,
+        may_use_winograd: bool = False,
     ) -> None:
-        """`original` takes the context's symbols and tensors, the extra inputs and the inputs."""
         self._text, self._recipes, self._other = text, recipes, other
         self._dtypes = [(name, _DTYPES.get(name)) for name in dtypes]
-        self._unpadded, self._calls, self._graph = unpadded, calls, original
-        self._report = report
-        self._may_use_winograd = may_use_winograd
+        self._unpadded, self._calls, self._report = unpadded, calls, report
+        self.may_use_winograd = may_use_winograd
 
-    @functools.cached_property
-    def _original(self) -> Callable[..., Any]:
-        return fx.GraphModule(nn.Module(), self._graph).forward
-
-    def __call__(
-        self,
-        context: Context,
-        sizes: Dims,
-        padding: Padding | None,
-        extras: tuple[Any, ...],
-        *inputs: Tensor | None,
-    ) -> Any:
-        try:
-            return self._run(context, sizes, padding, extras, inputs)
-        except LargeInputError:
-            self._may_use_winograd = False
-            return self(context, sizes, padding, extras, *inputs)
-        except RefusalError as refusal:
-            self._report.refused(str(refusal))
-        return self._original(context.symbols, context.tensors, *extras, *inputs)
-
-    def _run(
+    def run(
         self, context: Context, sizes: Dims, padding: Any, extras: Any, inputs: Any
     ) -> list[Tensor]:
         if (state := context.state) is None:
@@ -117,7 +93,7 @@ class Subgraph:
             text, other = self._unpadded.text(padding.plain), self._unpadded.other
             inputs, dtypes = (*inputs, *padding.indices), dtypes + _INDICES
             sizes = (*sizes, padding.indices[0].numel())
-        if (noted := state.notes.get(key := (self, text, self._may_use_winograd))) is None:
+        if (noted := state.notes.get(key := (self, text, self.may_use_winograd))) is None:
             noted = state.notes[key] = self._settled(text, state, context.tensors), dict[str, Any]()
         text, weights = noted
         options, addresses = [text, sizes], []
@@ -158,7 +134,7 @@ class Subgraph:
         graph = serialize.graph_of(text)
         recipes = dict(zip(graph.with_op("weight"), self._recipes, strict=True))
         direct = [node.inputs[1] for node in graph.with_op("convolution")]
-        if self._may_use_winograd:
+        if self.may_use_winograd:
             direct = []
             for node in winograd.patches_of(graph):
                 weight, bias = map(recipes.get, node.inputs[1:3])
@@ -179,3 +155,32 @@ class Subgraph:
                     return None
             found.append(address(state.make(recipe, packing, tensors)))
         return tuple(found)
+
+
+class Subgraph:
+    __name__ = "plan"
+
+    def __init__(self, plans: Plans, original: fx.Graph, report: Report) -> None:
+        """`original` takes the context's symbols and tensors, the extra inputs and the inputs."""
+        self._plans, self._graph, self._report = plans, original, report
+
+    @functools.cached_property
+    def _original(self) -> Callable[..., Any]:
+        return fx.GraphModule(nn.Module(), self._graph).forward
+
+    def __call__(
+        self,
+        context: Context,
+        sizes: Dims,
+        padding: Padding | None,
+        extras: tuple[Any, ...],
+        *inputs: Tensor | None,
+    ) -> Any:
+        try:
+            return self._plans.run(context, sizes, padding, extras, inputs)
+        except LargeInputError:
+            self._plans.may_use_winograd = False
+            return self(context, sizes, padding, extras, *inputs)
+        except RefusalError as refusal:
+            self._report.refused(str(refusal))
+        return self._original(context.symbols, context.tensors, *extras, *inputs)

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.torch import eligibility
+from primitive_cache.torch.capture.arguments import CONSTANTS
 from primitive_cache.torch.capture.assumptions import Assumptions
 from primitive_cache.torch.capture.captured import Capture
-from primitive_cache.torch.capture.kept.pickling import CONSTANTS
 from primitive_cache.torch.stand_in import StandIn
 
 #: These read no more of a value than its class, and what their own text says.
@@ -141,7 +141,7 @@ class Likeness:
         def each(items: Iterable[Any]) -> list[Any]:
             return [self._of(item, depth - 1) for item in items] if depth else []
 
-        if type(value) in (type(None), bool, int, float, str):
+        if type(value) in CONSTANTS:
             return repr(value)
         if isinstance(value, type):
             return self._of_class(value)

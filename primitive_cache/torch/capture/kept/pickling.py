@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from primitive_cache.torch.capture.arguments import CONSTANTS
 from primitive_cache.torch.lowering import emitter
 from primitive_cache.torch.report import Report
 
-CONSTANTS = int, float, str, type(None)
 _OPERATORS = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 
 

@@ -120,8 +120,8 @@ class Shelf:
         assumptions = Assumptions(entries, capture.traced, capture.functions, scope)
         is_alike = Likeness(capture).of_guards(entries, assumptions) == file.likeness
         entries.clear()
-        graph = Captured(dynamo, capture, checks, assumptions)
-        return graph if is_alike and graph.fits(*self._call) else None, findings
+        graph = Captured(dynamo, capture, checks, assumptions) if is_alike else None
+        return graph if graph and graph.fits(*self._call) else None, findings
 
     def store(
         self, graph: Captured, capture: Capture, state: Any, entries: Sequence[Any], seconds: float
