@@ -133,6 +133,8 @@ def _replace_layers(model: nn.Module, report: Report, fuse: bool) -> Counter[str
         is_planned = fuse and _plans_take(module, model)
         reason = _COMPILED if module in compiled else "" if is_planned else obstacle
         note = f"left {kind}, because {reason}" if reason else f"replaced {kind}"
+        if not reason and obstacle == eligibility.OWN_FORWARD:
+            note = f"left {kind} to the capture, because {obstacle}"
         report.layers.setdefault(note, []).append(name)
         expectation: Expectation = (
             "pytorch" if reason else "ours if captured" if obstacle else "ours"
@@ -189,7 +191,10 @@ def _plans_take(module: nn.Module, model: nn.Module) -> bool:
         is_short &= not isinstance(module, nn.RNNBase)
         is_alone = module is model and isinstance(module, nn.MultiheadAttention)
         return not is_alone and (is_short or kinds == {(torch.float32, True)})
-    return module is not model and is_short and bool(eligibility.base_class(module))
+    if module is model or not eligibility.base_class(module):
+        return False
+    is_own = eligibility.obstacle(module) == eligibility.OWN_FORWARD
+    return is_short or (is_own and kinds == {(torch.float32, True)})
 
 
 def _is_matrix(weight: torch.Tensor) -> bool:

@@ -17,6 +17,7 @@ from torch.overrides import has_torch_function_unary
 
 from primitive_cache.torch import internals
 
+OWN_FORWARD = "the layer's class has its own forward"
 GRADIENTS = "gradients are on", "call it under torch.inference_mode()"
 
 #: For each layer of `torch.nn` that we stand in for, the function that it calls.
@@ -179,7 +180,7 @@ def code_of(module: nn.Module) -> list[tuple[Any, str]] | None:
 def obstacle(module: nn.Module) -> str | None:
     """Return why a layer of a supported class must stay with PyTorch, if it must."""
     if code_of(module) is None:
-        return "its class has its own forward"
+        return OWN_FORWARD
     if "forward" in vars(module):
         return "its forward was replaced"
     if has_hooks(module):

@@ -249,25 +249,29 @@ def _listed(names: list[str]) -> str:
     return f"[{len(names)}]: {', '.join(shown)}{more}"
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _lines(s: Stats) -> Iterator[str]:
     yield f"{s['share']:.0%} of the products, by their weights, run on primitive-cache's kernels"
-    yield f"ran {s['plans']:,} plans and {s['single_layers']:,} single layers"
+    yield f"ran {_counted(s['plans'], 'plan')} and {_counted(s['single_layers'], 'single layer')}"
     if captures := s["captures"]:
         seconds = s["longest_capture_seconds"]
-        yield f"captured {len(captures)} graphs, the longest wait {seconds:.1f} s"
+        yield f"captured {_counted(len(captures), 'graph')}, the longest wait {seconds:.1f} s"
     if s["loaded_captures"]:
-        yield f"loaded {s['loaded_captures']} graphs from PRIMITIVE_CACHE_DIR"
+        yield f"loaded {_counted(s['loaded_captures'], 'graph')} from PRIMITIVE_CACHE_DIR"
     if s["is_sealed"]:
         yield "is sealed, and captures nothing more"
     for reason, count in s["fallbacks"].items():
-        yield f"fell back {count:,} times, because {reason}"
+        yield f"fell back {_counted(count, 'time')}, because {reason}"
     for number, reason in enumerate(captures, 1):
         yield f"made graph {number}, because {reason}"
     for precision, names in s["precisions"].items():
         reason = ", since a lower precision would gain nothing" * (precision == "float32")
         yield f"multiplies in {precision}{reason} {_listed(names)}"
     if s["unpadded_plans"]:
-        yield f"left padded positions out of {s['unpadded_plans']:,} plans"
+        yield f"left padded positions out of {_counted(s['unpadded_plans'], 'plan')}"
     yield from s["padding"]
     for cut, count in s["cuts"].items():
         yield f"cut a plan at {cut} [{count}]"
@@ -276,7 +280,7 @@ def _lines(s: Stats) -> Iterator[str]:
     for keeper, names in s["kept_by_pytorch"].items():
         yield f"left weights to PyTorch's {keeper} {_listed(names)}"
     if s["winograd_plans"]:
-        yield f"used Winograd's method in {s['winograd_plans']:,} plans"
+        yield f"used Winograd's method in {_counted(s['winograd_plans'], 'plan')}"
     if names := s["compared_weights"]:
         yield f"compares weights at each call, because their memory is shared {_listed(names)}"
     for kind, count in s["fusions"].items():

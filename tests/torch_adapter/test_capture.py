@@ -78,7 +78,7 @@ def test_a_hook_gets_real_tensors_and_plans_return_once_it_is_removed():
     compare(fast, model, X, ours="linear linear")
     handle.remove()
     compare(fast, model, X, ours="[linear+tanh linear]")
-    assert len(seen) == 1 and "1 times, because a module in it has hooks" in summary(fast)
+    assert len(seen) == 1 and "1 time, because a module in it has hooks" in summary(fast)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_square_first_image_and_keywords_need_no_second_capture():
     fast = optimize(model)
     for shape in ((3, 3, 9, 9), (2, 3, 30, 11), (17, 3, 90, 200)):
         compare(lambda x: fast(input=x), model, torch.randn(shape), ours="[conv+relu conv]")
-    assert "captured 1 graphs" in summary(fast)
+    assert "captured 1 graph," in summary(fast)
     compare(fast, model, torch.randn(1, 3, 5, 5), ours="[conv+relu conv]")
     compare(fast, model, torch.randn(0, 3, 5, 5), ours="")
 
@@ -151,7 +151,7 @@ def decode(body, lengths):
 
 
 def test_a_cache_of_one_token_shares_its_graph_with_longer_ones():
-    assert "captured 1 graphs" in decode(lambda m, past: past, (1, 2, 9, 1))
+    assert "captured 1 graph," in decode(lambda m, past: past, (1, 2, 9, 1))
 
 
 @pytest.mark.parametrize(
@@ -329,7 +329,7 @@ def test_a_fork_waits_for_another_threads_capture():
             fast = optimize(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval())
             with torch.no_grad():
                 fast(torch.ones(2, 4))
-            assert "ran 1 plans" in summary(fast)
+            assert "ran 1 plan " in summary(fast)
 
         begun, lowered = threading.Event(), partition.Partition.lowered
         partition.Partition.lowered = lambda self: (begun.set(), time.sleep(0.3), lowered(self))[2]
@@ -373,7 +373,7 @@ def test_scripting_copies_no_attribute():
     assert next(scripted.parameters()).data_ptr() == next(fast.parameters()).data_ptr()
     with torch.no_grad():
         assert_same(fast(X), model(X))
-    assert "ran 1 plans" in summary(fast)
+    assert "ran 1 plan " in summary(fast)
 
 
 @scripting

@@ -130,7 +130,7 @@ def test_a_dict_may_change_in_ways_that_no_guard_reads():
     fast, model = warmed(x := torch.randn(4, 8))
     for fast.note in range(3):
         assert_same(fast(x), model(x))
-    assert "captured 1 graphs" in summary(fast)
+    assert "captured 1 graph," in summary(fast)
     fast.scale = model.scale = 5.0
     assert_same(fast(x), model(x))
     assert "captured 2 graphs" in summary(fast)
@@ -150,7 +150,7 @@ def test_a_reset_of_dynamo_costs_no_capture():
     fast, model = warmed(x := torch.randn(4, 8))
     torch._dynamo.reset()
     assert_same(fast(x), model(x))
-    assert "ran 4 plans" in summary(fast) and "captured 1 graphs" in summary(fast)
+    assert "ran 4 plans" in summary(fast) and "captured 1 graph," in summary(fast)
 
 
 class Casting(nn.Module):

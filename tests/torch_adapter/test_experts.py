@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 from transformers.integrations import moe  # noqa: F401  It registers its operator.
 
+import primitive_cache as pc
 from primitive_cache.backends.onednn.backend import OneDnn
 from primitive_cache.torch import optimize, stats, summary
 from support.torches import assert_same, compare
@@ -57,6 +58,15 @@ def test_any_groups_are_right_and_so_are_new_weights(is_transposed):
         for each in fast, model:
             each.weight[1].mul_(-2)
     compare(fast, model, torch.randn(9, 8), ends(2, 5, 9), ours=7)
+
+
+def test_groups_of_all_sizes_need_few_entries_and_keep_a_nan_to_its_row():
+    fast = optimize(model := Grouped().eval())
+    for first in range(1, 300):
+        (x := torch.randn(300, 8))[first] = torch.nan
+        with torch.no_grad():
+            assert_same(fast(x, ends(first, first, 300)), model(x, ends(first, first, 300)))
+    assert pc.stats().misses < 70 and not stats(fast)["fallbacks"]
 
 
 @pytest.mark.parametrize("numbers", [(2, 4, 6), (5, 3, 9), (2, 5, 12), (-2, 5, 9)])

@@ -323,7 +323,7 @@ def test_attention_over_changing_sizes(kind, groups):
         options = {"mask": MASKS[kind](count, n), "is_causal": kind == "causal"}
         both = (lambda x, m=m, options=options: m(x, **options) for m in (fast, model))
         compare(*both, torch.randn(count, n, 32), ours="[linear attention linear+relu]")
-    assert pc.stats().promotions and "captured 1 graphs" in summary(fast)
+    assert pc.stats().promotions and "captured 1 graph," in summary(fast)
 
 
 def test_a_write_that_only_an_operators_schema_declares_is_seen():

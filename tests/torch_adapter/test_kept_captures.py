@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -83,6 +84,14 @@ def test_other_weights_and_sizes_need_no_capture_and_no_file_holds_them(folder):
     assert [answer(), answer(x=torch.randn(1, 9, 64))] == [(0, 1)] * 2
     weights = model.a.weight.detach().numpy().tobytes()[:16]
     assert not any(weights in path.read_bytes() for path in folder.iterdir())
+
+
+def test_a_mixture_of_experts_is_kept(folder):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 9}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "use_cache": False}
+    config, x = transformers.MixtralConfig(**sizes, **heads), torch.randint(9, (2, 5))
+    counts = [answer(transformers.MixtralModel(config), x) for _ in range(2)]
+    assert counts[0][0] and counts[1] == (0, counts[0][0])
 
 
 def test_a_loaded_graph_reports_alike_and_still_sees_changes(folder):

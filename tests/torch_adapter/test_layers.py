@@ -2,6 +2,7 @@ import copy
 import functools
 import gc
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -256,6 +257,20 @@ def test_what_is_left_is_reported_with_its_reason():
         assert phrase in summary(fast)
     with torch.inference_mode():
         assert "replaced" in summary(optimize(nn.Linear(4, 4), inplace=True))
+
+
+def test_layers_with_their_own_forward_get_no_warning_if_a_capture_takes_them():
+    class Own(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T + self.bias
+
+    model = nn.Sequential(Own(4, 4), Own(4, 4)).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        compare(fast := optimize(model), model, torch.randn(3, 4), ours=2)
+    assert summary(fast).startswith("100% ")
+    with pytest.warns(RuntimeWarning, match="has its own forward"):
+        optimize(model, fuse=False)
 
 
 def test_layers_that_we_cannot_stand_in_for_keep_their_forward():

@@ -57,7 +57,7 @@ def test_sizes_that_a_probed_step_takes_still_vary():
     fast = optimize(model := Net(step, torch.tanh).eval())
     for shape in ((2, 3, 5, 4), (3, 6, 7, 4)):
         compare(fast, model, torch.randn(shape), ours=1)
-    assert "captured 1 graphs" in summary(fast)
+    assert "captured 1 graph," in summary(fast)
 
 
 @pytest.mark.parametrize("pool", [nn.MaxPool1d(2), nn.MaxPool1d(3, 2, 1, ceil_mode=True)])
@@ -65,7 +65,7 @@ def test_a_1d_max_pooling_is_captured_once(pool):
     fast = optimize(model := nn.Sequential(nn.Conv1d(4, 4, 3), pool).eval())
     for length in (20, 31, 44):
         compare(fast, model, torch.randn(2, 4, length), ours="[conv max_pool]")
-    assert "captured 1 graphs" in summary(fast)
+    assert "captured 1 graph," in summary(fast)
 
 
 def test_the_backend_leaves_such_a_graph_to_pytorch():

@@ -8,6 +8,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -312,6 +313,37 @@ def test_a_slow_node_ends_a_capture_only_if_its_sizes_are_long_formulas(monkeypa
     compare(
         fast, model, torch.randn(999, 4), ours="linear linear" if halvings else "[linear linear]"
     )
+
+
+def test_a_warm_up_may_send_each_of_many_kinds_once():
+    fast = optimize(model := TwoLines(lambda m, x: m.a(x)).eval())
+    for rank in range(2, 9):
+        compare(fast, model, torch.randn((2,) * (rank - 1) + (4,)), ours="[linear]")
+
+
+def test_a_kind_that_cannot_be_captured_leaves_other_kinds_alone():
+    def body(m, x):
+        return m.b(m.a(x)) if x.ndim != 3 or x.sum() < 1e9 else x
+
+    fast = optimize(model := TwoLines(body).eval())
+    for shape, ran in ((2, 4), "[linear linear]"), ((2, 3, 4), "linear linear"):
+        for _ in range(2):
+            compare(fast, model, torch.randn(shape), ours=ran)
+    compare(fast, model, torch.randn(2, 3, 5, 4), ours="[linear linear]")
+
+
+def test_a_model_that_adds_hooks_at_several_calls_is_captured_afterwards():
+    config = transformers.BartConfig(
+        vocab_size=50, d_model=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=16
+    )
+    fast, tokens = optimize(transformers.BartModel(config).eval()), torch.randint(3, 50, (2, 5))
+    with torch.no_grad():
+        fast.encoder(tokens, output_hidden_states=True)
+        fast(tokens, output_hidden_states=True)
+        before = stats(fast)
+        fast(tokens, output_hidden_states=True)
+    after = stats(fast)
+    assert after["fallbacks"] == before["fallbacks"] and after["plans"] > before["plans"]
 
 
 def test_a_model_that_needs_a_graph_for_each_size_stops_getting_them(monkeypatch):

@@ -222,7 +222,7 @@ def test_the_method_follows_the_bias_and_the_summary_says_so():
         for bias, count in ((0.1, 1), (0, 1), (-0.2, 2)):
             fast[0].bias.data.fill_(bias)
             assert bool(fast(x)[..., 10:29, 12:32].any()) == bool(bias)
-            assert f"used Winograd's method in {count} plans" in summary(fast)
+            assert f"used Winograd's method in {count} plan" in summary(fast)
 
 
 def test_an_update_reaches_the_transformed_weights():

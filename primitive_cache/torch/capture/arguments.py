@@ -37,3 +37,11 @@ def by_keyword(forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any
     if kwargs:
         given |= {name: kwargs[name] for name in names if name in kwargs} | kwargs
     return (), given
+
+
+def kind_of(args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """Return what tells kinds of call apart at a glance: names, types, ranks and flags."""
+    return tuple(
+        (key, type(x), x.ndim if type(x) is Tensor else x is True)
+        for key, x in (*enumerate(args), *kwargs.items())
+    )

@@ -42,16 +42,27 @@ SEALED = "it got a new kind of call after seal()"
 
 @stored.restores("capture")
 class CapturedForward(StandIn):
-    __slots__ = ("_captures", "_failure", "_graphs", "_seconds", "_unused", "_waited")
+    __slots__ = (
+        "_captures",
+        "_failure",
+        "_graphs",
+        "_kinds",
+        "_late_hooks",
+        "_seconds",
+        "_unused",
+        "_waited",
+    )
     form = "capture"
 
     def __init__(self, module: nn.Module, report: Report, name: str) -> None:
         super().__init__(module, report, name)
         self._graphs = Graphs(report, name)
-        self._captures = self._unused = self._waited = 0
+        self._captures = self._late_hooks = self._unused = self._waited = 0
         self._seconds = 0.0
         #: Why nothing more is captured.
         self._failure = ""
+        #: The kinds of call that captures were tried for, each with the reason if that has failed.
+        self._kinds: dict[tuple[Any, ...], str] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
@@ -106,21 +117,31 @@ class CapturedForward(StandIn):
         result = type(module).forward(module, *args, **kwargs)  # A bad call raises here.
         self.report.fell_back(reason)
         # transformers adds hooks at the first call that needs them. Only that cannot be captured.
-        if is_lasting and (hooks or not eligibility.count_hooks(module)):
-            self._give_up(module, reason)
+        if (
+            is_lasting
+            and eligibility.count_hooks(module) > hooks
+            and self._late_hooks < _MOST_UNUSED
+        ):
+            self._late_hooks += 1
+        elif is_lasting:
+            self._give_up(*call, reason)
         return result
 
-    def _give_up(self, module: nn.Module, reason: str) -> None:
-        self._failure = reason
-        if not self._captures:
+    def _give_up(self, module: nn.Module, args: Any, kwargs: Any, reason: str) -> None:
+        """If other kinds of call have graphs, so may later ones."""
+        if self._captures:
+            self._kinds[arguments.kind_of(args, kwargs)] = reason
+            self._captures += 1
+        else:
+            self._failure = reason
             for name, child in _named_children(module, self.name):
                 count = sum(map(eligibility.has_products, child.modules()))
                 if count > 1 or eligibility.is_only_planned(child):
                     install(child, self.report, name)
 
     def _obstacle(self, module: nn.Module, args: Any, kwargs: Any) -> str:
-        if self._failure:
-            return self._failure
+        if reason := self._failure or self._kinds.get(arguments.kind_of(args, kwargs)):
+            return reason
         if self.report.is_sealed:
             return SEALED
         if self._captures >= _MOST_CAPTURES:
@@ -137,7 +158,8 @@ class CapturedForward(StandIn):
         """Return why another graph would probably serve this call alone."""
         if self._seconds > _NOTICEABLE and self._graphs.count_pinned(*call) >= _MOST_PINNED:
             return "each size needs another capture, since `forward` uses it as a plain number"
-        return "each call needs another capture" if self._unused >= _MOST_UNUSED else ""
+        is_spent = self._unused >= _MOST_UNUSED and arguments.kind_of(*call[1:]) in self._kinds
+        return "each call needs another capture" if is_spent else ""
 
     def _capture(self, call: Any, held: signals.Held, stale: str) -> None:
         """Afterwards a graph fits the call. If there is a reason why they are `stale`, all go."""
@@ -149,6 +171,8 @@ class CapturedForward(StandIn):
         elif self._graphs.find(*call):
             return
         start = perf_counter()
+        if len(self._kinds) < _MOST_CAPTURES:
+            self._kinds.setdefault(arguments.kind_of(*call[1:]), "")
         try:
             reasons = self._add_graphs(call, held, stale)
         except Exception as error:

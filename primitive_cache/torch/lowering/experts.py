@@ -23,15 +23,15 @@ from primitive_cache.torch.runtime.experts import Experts
 from primitive_cache.torch.runtime.subgraph import Calls, Plans
 from primitive_cache.torch.weights.arrays import as_array
 
-# Dynamo can trace PyTorch's `grouped_mm` only in bfloat16. For other dtypes, transformers has an
-# operator of its own with the same meaning.
-_NAMES = {"_grouped_mm", "grouped_mm_fallback"}
-_HOMES = {"torch", "torch._ops.aten", "torch._ops.transformers"}
+# Dynamo can trace PyTorch's `grouped_mm` only in bfloat16. For other dtypes, transformers has this
+# operator with the same meaning.
+_STAND_IN = "transformers.grouped_mm_fallback"
 
 
 def operands_of(node: fx.Node) -> Any:
     """Return the rows, the weights and the offsets, or None if plans cannot compute the node."""
-    if nodes.called(node) not in _NAMES or getattr(node.target, "__module__", "") not in _HOMES:
+    is_own = nodes.called(node).lstrip("_") == "grouped_mm" and nodes.is_built_in(node)
+    if not is_own and str(node.target).removesuffix(".default") != _STAND_IN:
         return None
     given: Any = [n for n in (*node.args, *node.kwargs.values()) if n is not None]
     if len(given) != 3 or len(node.args) < 2 or not all(map(dtype_of, given)):

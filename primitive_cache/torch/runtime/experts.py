@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from primitive_cache.errors import RefusalError
+from primitive_cache.ir.tiles import round_up
 from primitive_cache.torch.report import Report
 from primitive_cache.torch.runtime.loader import Context
 from primitive_cache.torch.runtime.subgraph import Plans
+
+_BITS = 4
 
 
 class Experts:
@@ -40,9 +43,11 @@ class Experts:
             ) in self._each:  # Otherwise a later request would wait for a rare one's packing.
                 plans.run(context, (), None, (), (x[:1],))
             context.state.notes[self] = True
-        parts = [
-            plans.run(context, (), None, (), (x[start:end],))[0]
-            for plans, (start, end) in zip(self._each, pairwise(ends), strict=True)
-            if start < end
-        ]
+        parts = []
+        for plans, (start, end) in zip(self._each, pairwise(ends), strict=True):
+            if start < end:  # It takes some of its neighbours' rows too, so that few sizes occur.
+                rows = min(round_up(end - start, _BITS), len(x))
+                first = min(start, len(x) - rows)
+                (result,) = plans.run(context, (), None, (), (x[first : first + rows],))
+                parts.append(result if rows == end - start else result[start - first : end - first])
         return torch.cat(parts)

@@ -22,7 +22,7 @@ _SURELY_HIDDEN, _HIDDEN = -1e9, -1e4
 _LEAST_SHARE = 0.6  # The layers for keys and values never need padding, and may be half of all.
 _HINT = (
     "computes padded positions, because they are part of its results: "
-    "pass skip_padding=True to save that time, and get zeros there"
+    "unless its mask is causal, pass skip_padding=True to save that time, and get zeros there"
 )
 _FOR_A_PART = (
     "computes padded positions in {0} when that is captured apart from its caller: "
