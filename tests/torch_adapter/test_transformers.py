@@ -75,7 +75,7 @@ def test_the_recipes():
     blocks.append(_COUNT_A_WORKERS_CAPTURES)
     output = python("\n".join(blocks), timeout=590).stdout
     assert "a worker captured 0" in output
-    assert len(re.findall(r"ran [1-9]\d* plans and 0 single layers", output)) == 4, output
+    assert len(re.findall(r"ran [1-9]\d* plans? and 0 single layers", output)) == 4, output
     assert output.count("left padded positions out") == output.count("multiplies in int8") == 2
     assert "[1, 2, 0]" in output
     assert "['POSITIVE', 'NEGATIVE']" in output
