@@ -122,6 +122,13 @@ def test_only_layers_that_have_done_much_work_get_fine_tiles(width, is_fine):
     assert sum(tile_rows()[1]) == (200 if is_fine else 256)
 
 
+def test_tiles_stop_getting_finer_however_much_work_a_layer_does():
+    fast = optimize(model := nn.Sequential(*(nn.Linear(768, 768) for _ in range(3))).eval())
+    for rows in (*range(900, 960), 208):
+        compare(fast, model, torch.randn(rows, 768), ours=3)
+    assert tile_rows()[1] == [192, 16]
+
+
 class Branches(nn.Module):
     """Products of an input, of a slice, and of a temporary that is also a result."""
 

@@ -13,8 +13,8 @@ ROWS_PER_PASS = 8
 _PRODUCTS_PER_MICROSECOND, _BYTES_PER_MICROSECOND = 70_000, 10_000
 # With n tiles in each of about 4 doublings, creation costs 4n * CREATION, and padding wastes about
 # 1/(8n) of the work. Their sum is least where the work is 32 * n * n creations.
-_WORK_FOR_ONE_TILE, _MOST_BITS = 32 * CREATION, 4
-_MANY_ROWS = 32 * ROWS_PER_PASS  # From here on, a further tile costs little.
+_WORK_FOR_ONE_TILE = 32 * CREATION
+_MOST_BITS = 3  # Another saves under 2% of the time, and its tiles keep coming for long.
 
 
 def of_products(count: float) -> float:
@@ -30,9 +30,6 @@ def bits_of_buckets(ratio: float) -> int:
     return COARSE_BITS + (ratio > 1.5) + (ratio > 6)
 
 
-def bits_for(work: float, rows: int) -> int:
+def bits_for(work: float) -> int:
     """Return the bits of tiles' sizes that so much work has earned. Each doubles their number."""
-    return min(
-        (int(work / _WORK_FOR_ONE_TILE).bit_length() + 1) // 2 or 1,
-        _MOST_BITS - (rows > _MANY_ROWS),
-    )
+    return min((int(work / _WORK_FOR_ONE_TILE).bit_length() + 1) // 2 or 1, _MOST_BITS)

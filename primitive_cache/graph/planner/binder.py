@@ -76,10 +76,10 @@ class Binder(Supply):
     def reserve(self, nbytes: int) -> None:
         self.workspace_bytes = max(self.workspace_bytes, nbytes)
 
-    def fineness(self, family: Hashable, microseconds: float, rows: int) -> int:
+    def fineness(self, family: Hashable, microseconds: float) -> int:
         """Count a call's work towards a family of tiles, and return the bits of their sizes."""
         spent = self._spent[family] = self._spent.get(family, 0.0) + self.uses * microseconds
-        return max(costs.bits_for(spent, rows), self._least_bits)
+        return max(costs.bits_for(spent), self._least_bits)
 
     def exact(
         self, describe: Describe, options: Any, tensors: Sequence[Any], is_shared: bool = False

@@ -106,7 +106,7 @@ def _tiled(b: Binder, family: tiles.Family, options: Any, *tensors: Any) -> list
     cut: list[tiles.Tile] = []
     if not b.is_exact:
         # A model has many filters, so each starts with the fewest tiles.
-        bits = b.fineness(family.name, work, prod(given)) - 1
+        bits = b.fineness(family.name, work) - 1
         slack = costs.ROWS_PER_PASS + int(costs.STEP / costs.of_products(family.products))
         cover = partial(tiles.spans, bits=bits, slack=slack, may_overlap=True, most=_LONGEST_TILE)
         sizes, cut = family.cut(given, cover)

@@ -62,7 +62,7 @@ def tiled(b: Binder, r: Rows, *tensors: Any) -> list[Piece]:
         return [b.exact(r.describe, r.options, tensors)]
     spans = [(0, rows)]
     if not b.is_exact and not (r.has_weights and rows <= tiles.OWN_TILE):
-        bits = b.fineness(r.name, r.cost * count * rows / r.primitives, rows) - (not r.has_weights)
+        bits = b.fineness(r.name, r.cost * count * rows / r.primitives) - (not r.has_weights)
         spans = tiles.spans(rows, bits, r.slack, r.may_overlap, r.may_overrun)
     spare = sum([length for _, length in spans]) - rows + (len(spans) - 1) * r.slack
     b.lose(r.cost * spare * count + costs.STEP * (count - 1))
