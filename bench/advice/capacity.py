@@ -19,7 +19,8 @@ ONEDNN_DEFAULT = 1024
 _FULL_SLACK, _AGREEMENT = 1.01, 0.05
 # Where a fifth less would cost a quarter more, the capacity gets that much headroom.
 _HEADROOM = 1.25
-_MEMORY_WORTH = 0.3  # So halving a process's peak is worth 15% of its time in oneDNN.
+_HALVING_WORTH = 0.15  # Each halving of a process's peak is worth so much of its time in oneDNN.
+_LEAST_PEAK = 1e-3  # As a share of the recorded one.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Lru:
     def cheapest(self, kernel: float, price: float, grown: float, held: int) -> int:
         """`kernel` is at the scale of logged costs. `held` entries caused `grown` of the peak."""
         seconds, sizes = self.curve.seconds, np.arange(len(self.curve.seconds))
-        memory = _MEMORY_WORTH * grown * pinned_share(sizes, held) * (1 + seconds[-1] / kernel)
+        peaks = np.maximum(1 - grown + grown * pinned_share(sizes, held), _LEAST_PEAK)
+        memory = _HALVING_WORTH * np.log2(peaks) * (1 + seconds[-1] / kernel)
         return int(np.argmin(seconds / kernel + sizes * price / 25_600 + memory))
 
     def with_headroom(self, size: int) -> int:

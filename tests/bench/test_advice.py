@@ -4,11 +4,14 @@ import random
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 import primitive_cache as pc
+from primitive_cache.bench.advice import advisor
 from primitive_cache.bench.cli import main
+from primitive_cache.bench.streams import catalog
 from primitive_cache.bench.streams.naming import readable
 from primitive_cache.recordings.writer import Writer
 from support import ROOT, shared
@@ -32,6 +35,16 @@ def test_entries_must_earn_their_place_and_a_cliff_gets_headroom(tmp_path, capsy
     assert advice["unavoidable_seconds"] == pytest.approx(0.025) and not advice["warnings"]
     assert advice["exports"] == {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "126"}
     assert "Memory should stay flat" in text and "allocator" not in text
+
+
+@pytest.mark.parametrize(
+    ("start", "is_kept"), [(2000, True), (800, True), (400, False), (0, False)]
+)
+def test_each_halving_of_the_peak_is_worth_as_much_time(tmp_path, start, is_kept):
+    """Keeping 1,000 entries saves 30% of the time, which is the price of two halvings."""
+    (path := tmp_path / "log").write_text(log([*range(1, 1001), *range(1, 301)], 0.001))
+    stream = replace(catalog.load(path), rss=[(100, start << 20), (1300, 2400 << 20)])
+    assert advisor.advise(stream).capacity == (1251 if is_kept else 0)
 
 
 def test_a_short_stream_gets_no_setting(tmp_path, capsys):
