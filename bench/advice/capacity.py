@@ -21,6 +21,7 @@ _FULL_SLACK, _AGREEMENT = 1.01, 0.05
 _HEADROOM = 1.25
 _HALVING_WORTH = 0.15  # Each halving of a process's peak is worth so much of its time in oneDNN.
 _LEAST_PEAK = 1e-3  # As a share of the recorded one.
+_FEW_ENTRIES = 8  # Fewer save no further memory.
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,10 @@ class Lru:
     def cheapest(self, kernel: float, price: float, grown: float, held: int) -> int:
         """`kernel` is at the scale of logged costs. `held` entries caused `grown` of the peak."""
         seconds, sizes = self.curve.seconds, np.arange(len(self.curve.seconds))
-        peaks = np.maximum(1 - grown + grown * pinned_share(sizes, held), _LEAST_PEAK)
-        memory = _HALVING_WORTH * np.log2(peaks) * (1 + seconds[-1] / kernel)
+        worth = -_HALVING_WORTH * math.log2(max(1 - grown, _LEAST_PEAK))
+        memory = (
+            worth * pinned_share(np.maximum(sizes, _FEW_ENTRIES), held) * (1 + seconds[-1] / kernel)
+        )
         return int(np.argmin(seconds / kernel + sizes * price / 25_600 + memory))
 
     def with_headroom(self, size: int) -> int:

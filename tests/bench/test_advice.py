@@ -47,6 +47,13 @@ def test_each_halving_of_the_peak_is_worth_as_much_time(tmp_path, start, is_kept
     assert advisor.advise(stream).capacity == (1251 if is_kept else 0)
 
 
+def test_the_last_few_entries_are_not_given_up_for_memory(tmp_path):
+    """Ten hits on the last key save 1% of the time."""
+    (path := tmp_path / "log").write_text(log([*range(1, 1001), *[1000] * 10], 0.001))
+    stream = replace(catalog.load(path), rss=[(100, 200 << 20), (1010, 2400 << 20)])
+    assert advisor.advise(stream).capacity == 1
+
+
 def test_a_short_stream_gets_no_setting(tmp_path, capsys):
     (path := tmp_path / "keys").write_text("key\n" + "a\nb\nc\n" * 5)
     advice, text = advise(capsys, path)
