@@ -44,6 +44,8 @@ attend(3000)
 signal.setitimer(signal.ITIMER_REAL, 0)
 assert handled
 """
+# Python drops its handlers as it exits. A signal that is still pending would then end the process.
+DROP_THE_PENDING = "signal.signal(signal.SIGALRM, signal.SIG_IGN)\n"
 AFTER_A_FORK = "if not os.fork():\n    os._exit(0)\nos.wait()\n"
 
 
@@ -53,7 +55,7 @@ AFTER_A_FORK = "if not os.fork():\n    os._exit(0)\nos.wait()\n"
     ids=["by a timer", "after a fork", "to each thread"],
 )
 def test_signals_leave_the_heap_whole(program):
-    python(ATTENTION + program)
+    python(ATTENTION + program + DROP_THE_PENDING)
 
 
 def test_a_thread_keeps_its_own_mask():

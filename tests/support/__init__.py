@@ -33,5 +33,5 @@ def python(code, *, timeout=120, status=0, cwd=None, **variables):
         timeout=timeout,
         cwd=cwd,
     )
-    assert done.returncode == status, done.stdout + done.stderr
+    assert done.returncode == status, f"status {done.returncode}\n{done.stdout}{done.stderr}"
     return done
