@@ -83,9 +83,7 @@ def _run(a: argparse.Namespace) -> None:
         gpus()
         from primitive_cache.bench.speed import gpu
 
-        gpu.flatness()
-        gpu.kernels()
-        gpu.convolutions()
+        gpu.main()
     else:
         from primitive_cache.bench.speed import decoding, networks, precisions, race, waits
 
