@@ -1,6 +1,7 @@
 """The device memory that CUDA plans take, as the device and the allocator see it."""
 
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -32,10 +33,10 @@ def in_use(cupy):
 
 def column_sum(cupy, nbytes=MIB):
     """Return a call that copies `nbytes` into scratch memory, and allocates nothing else."""
-    x, out = ones(cupy, 4096, nbytes // 4 // 4096), ones(cupy, nbytes // 4 // 4096)
+    x, out = ones(cupy, 64, nbytes // 4 // 4096, 64), ones(cupy, nbytes // 4 // 4096)
 
     def call():
-        assert (pc.sum(x, 0, out=out).get() == 4096).all()
+        assert (pc.sum(x, (0, 2), out=out).get() == 4096).all()
 
     return call
 
@@ -43,14 +44,43 @@ def column_sum(cupy, nbytes=MIB):
 def test_eviction_frees_modules_and_workspaces_after_their_work(cupy, cache):
     call = column_sum(cupy)
     before = in_use(cupy), pc.memory().device.current
-    with cupy.cuda.Stream() as stream:
+    with cupy.cuda.Stream():
         call()
     assert in_use(cupy) - before[0] == MIB < pc.memory().device.current - before[1]
     cupy.log.clear()
     cache.resize(0)
-    assert cupy.log[0] == ("synchronize", stream.ptr)
+    assert cupy.log[0] == ("synchronize", None)
     assert {kind for kind, _ in cupy.log} == {"free", "synchronize", "unload"}
     assert (in_use(cupy), pc.memory().device.current) == before
+
+
+@pytest.mark.parametrize("wait", range(3))
+def test_a_plan_made_while_another_is_freed_shares_nothing_that_goes(
+    cupy, cache, monkeypatch, wait
+):
+    """A wait for the device lets other threads in. There is one for each module and workspace."""
+    call, other, waits = column_sum(cupy), pc.PrimitiveCache(size=4), itertools.count()
+
+    def synchronize(device):
+        if next(waits) == wait:
+            with pc.use(other):
+                call()
+
+    call()
+    monkeypatch.setattr(cupy.Device, "synchronize", synchronize)
+    cache.clear()
+    with pc.use(other):
+        call()
+        assert (pc.stats().misses, pc.stats().hits) == (1, 1)
+    other.clear()
+
+
+def test_an_eviction_that_frees_nothing_does_not_wait(cupy, cache):
+    cache.resize(2)
+    cupy.log.clear()
+    for length in range(100, 110):
+        pc.relu(ones(cupy, length))
+    assert pc.stats().evictions == 8 and "synchronize" not in dict(cupy.log)
 
 
 def test_a_workspace_takes_the_pools_idle_memory_and_gives_it_back(cupy, cache, monkeypatch):
@@ -138,7 +168,7 @@ def test_evicted_workspaces_return_to_the_device(request, cache, name, count):
     cache.resize(2)
     for index, stream in enumerate(streams):
         with stream:
-            pc.sum(ones(cupy, 4096, 130 + index % 100), 0)
+            pc.sum(ones(cupy, 64, 130 + index % 100, 64), (0, 2))
         used.append(settled(cupy))
     assert max(used[4:]) < used[3] + count // 2 * MIB
     cache.clear()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
+import functools
+import struct
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from primitive_cache.backends.cuda.program import Program
 from primitive_cache.backends.cuda.resources import cupy
 from primitive_cache.backends.cuda.steps import Gemm, Launch, Runner, place
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor
+from primitive_cache.ir.tensors import CONSTANTS, OUTPUT, SCRATCH, Dims, Tensor
 
 _HOST_BYTES_PER_STEP = 2048  # An estimate of the Python objects.
 _MOST_STREAMS = 16
+_NOWHERE = CONSTANTS - 1  # A slot whose address is 0.
 # A call borrows larger scratch memory from CuPy's allocator, which orders its reuse by stream. If
 # plans kept that too, a few would fill the cache's byte limit, and some would never fit.
 _LARGEST_KEPT = 8 << 20
@@ -36,29 +37,25 @@ def _uncaptured_stream() -> Any:
 
 
 def _launcher(step: Launch, module: resources.Module) -> Runner:
-    places = [None if tensor is None else place(tensor) for tensor in step.tensors]
-    struct = np.dtype([("at", np.int64, len(places) + len(step.words))])
-    grid, block, words = (step.blocks,), (step.block,), step.words
+    places = [(_NOWHERE, 0) if tensor is None else place(tensor) for tensor in step.tensors]
+    dtype, pack = _argument(len(places), len(step.words))
+    grid, block, words = (
+        (step.blocks,),
+        (step.block,),
+        struct.pack(f"{len(step.words)}q", *step.words),
+    )
 
     def launch(addresses: Sequence[int]) -> None:
-        pointers = [0 if at is None else addresses[at[0]] + at[1] for at in places]
-        # CuPy passes a NumPy array of one element by value.
-        module.function(grid, block, (np.array([*pointers, *words], np.int64).view(struct),))
+        pointers = pack(*[addresses[slot] + offset for slot, offset in places])
+        module.lease.held(grid, block, (np.frombuffer(pointers + words, dtype),))
 
     return launch
 
 
-class _Lane:
-    """A plan's use of one stream. It keeps what the launches need until they are done."""
-
-    def __init__(self, stream: Any, scratch_bytes: int, needed: object) -> None:
-        self._held = stream, needed
-        self.workspace = resources.workspace(stream, scratch_bytes) if scratch_bytes else None
-        self.event = cupy().cuda.Event(disable_timing=True)
-
-    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if hasattr(self, "event") and not _exiting():
-            self.event.synchronize()
+@functools.cache
+def _argument(pointers: int, words: int) -> tuple[np.dtype[Any], Callable[..., bytes]]:
+    """CuPy passes a NumPy array of one element by value, whatever the element's size."""
+    return np.dtype([("at", np.int64, pointers + words)]), struct.Struct(f"{pointers}q").pack
 
 
 class _Packed:
@@ -77,8 +74,9 @@ class _Packing:
     def pack(self, weight: Any) -> _Packed:
         program = Program()
         program.copy(self._src, self._dst)
-        # This plan waits for its work as it goes, so any stream may read the result.
-        return _Packed(CudaPlan(program, self._dst)([weight]))
+        packed = _Packed(CudaPlan(program, self._dst)([weight]))
+        cupy().cuda.get_current_stream().synchronize()  # Any stream may read the result.
+        return packed
 
 
 class CudaPlan:
@@ -96,17 +94,21 @@ class CudaPlan:
             else:
                 modules.add(module := resources.module(step.source))
                 self._runners.append(_launcher(step, module))
-        self._constants = None
+        self._constants_address = 0
         if program.constants:
-            self._constants = cupy().asarray(np.frombuffer(bytes(program.constants), np.uint8))
+            constants = cupy().asarray(np.frombuffer(bytes(program.constants), np.uint8))
+            self._constants, self._constants_address = (
+                resources.Lease(constants),
+                constants.data.ptr,
+            )
             stream.synchronize()
-        self._dst = dst
-        self._strides = tuple(stride * dst.itemsize for stride in dst.strides)
+        strides = tuple(stride * dst.itemsize for stride in dst.strides)
+        self._result = dst.shape, np.dtype(dst.dtype), dst.nbytes, strides
         is_kept = program.scratch_bytes <= _LARGEST_KEPT
         self._kept_bytes = resources.workspace_size(program.scratch_bytes) if is_kept else 0
         self._borrowed_bytes = 0 if is_kept else program.scratch_bytes
-        self._lanes: dict[object, _Lane] = {}
-        self._lanes_lock = threading.RLock()
+        self._workspaces: dict[object, resources.Workspace] = {}
+        self._workspaces_lock = threading.RLock()
         self._charges = (
             accounting.Charge(accounting.PRIMITIVES, _HOST_BYTES_PER_STEP * len(program.steps)),
             accounting.Charge(accounting.DEVICE, len(program.constants)),
@@ -116,31 +118,33 @@ class CudaPlan:
         self.nbytes = sum(charge.nbytes for charge in charges) + self._kept_bytes
 
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
-        cp, dst, stream = cupy(), self._dst, _uncaptured_stream()
+        cp, stream = cupy(), _uncaptured_stream()
         if out is None:
+            shape, dtype, nbytes, strides = self._result
             out = (
-                cp.ndarray(dst.shape, dst.dtype, cp.cuda.alloc(dst.nbytes), self._strides)
-                if dst.size
-                else cp.ndarray(dst.shape, dst.dtype)
+                cp.ndarray(shape, dtype, cp.cuda.alloc(nbytes), strides)
+                if nbytes
+                else cp.ndarray(shape, dtype)
             )
-        lane = self._lanes.get(resources.stream_key(stream)) or self._open_lane(stream)
-        workspace = lane.workspace
-        addresses = [0 if array is None else array.data.ptr for array in (*arrays, self._constants)]
-        scratch = workspace.memory if workspace else None
-        if self._borrowed_bytes:
-            scratch = cp.cuda.alloc(self._borrowed_bytes)
-        addresses += (0 if scratch is None else scratch.ptr, out.data.ptr)
-        with workspace.lock if workspace else nullcontext():
-            try:
+        addresses = [0 if array is None else array.data.ptr for array in arrays]
+        addresses += 0, self._constants_address, 0, out.data.ptr
+        if self._kept_bytes:
+            workspace = self._workspaces.get(resources.stream_key(stream)) or self._join(stream)
+            addresses[SCRATCH] = workspace.address
+            with workspace.lock:
                 for runner in self._runners:
                     runner(addresses)
-            finally:
-                lane.event.record(stream)
+            return out
+        if self._borrowed_bytes:
+            borrowed = cp.cuda.alloc(self._borrowed_bytes)
+            addresses[SCRATCH] = borrowed.ptr
+        for runner in self._runners:
+            runner(addresses)
         return out
 
-    def _open_lane(self, stream: Any) -> _Lane:
-        lane = _Lane(stream, self._kept_bytes, (self._runners, self._constants))
-        with self._lanes_lock:
-            if len(self._lanes) >= _MOST_STREAMS:
-                del self._lanes[next(iter(self._lanes))]
-            return self._lanes.setdefault(resources.stream_key(stream), lane)
+    def _join(self, stream: Any) -> resources.Workspace:
+        workspace = resources.workspace(stream, self._kept_bytes)
+        with self._workspaces_lock:
+            if len(self._workspaces) >= _MOST_STREAMS:
+                del self._workspaces[next(iter(self._workspaces))]
+            return self._workspaces.setdefault(resources.stream_key(stream), workspace)
