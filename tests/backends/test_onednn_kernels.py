@@ -46,3 +46,17 @@ def test_benchdnns_shapes(name, cache):
             found[text] = slow_kernels(problem)
     assert len(found) > 5
     assert {text: steps for text, steps in found.items() if steps} == {}
+
+
+def test_the_tiles_of_a_long_filter_want_one_layout():
+    draw, layouts = Draw(0), set()
+    weight = draw.array(96, 48, 128)
+    layer = pc.Conv1d(CPU.put(weight), padding=64, groups=2)
+    for index, length in enumerate((300, 301, 302, 303, 304, *range(130, 150, 3))):
+        x = draw.array(1, 96, length)
+        CPU.check(
+            layer(CPU.put(x, "channels_last")), reference.conv1d(x, weight, None, 1, 64, 1, 2)
+        )
+        packing = list(current().slots.values())[-1][0].packing
+        layouts |= {one.name for one in getattr(packing, "each", [packing]) if index > 4}
+    assert len(layouts) == 1

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from primitive_cache.accounting import memory
+from primitive_cache.backends.onednn import pages
 from primitive_cache.backends.onednn.extremes import magnitude
 from primitive_cache.backends.onednn.plan import address
 from primitive_cache.errors import LargeInputError, RefusalError
@@ -26,6 +28,7 @@ from primitive_cache.torch.runtime.host import Host
 from primitive_cache.torch.runtime.loader import Context, State
 from primitive_cache.torch.runtime.padding import Padding
 
+_MUCH_PACKING = 16 << 20
 _DTYPES = {name: getattr(torch, name) for name in (*FLOATS, *INTEGERS)}
 _empty = torch.empty_strided
 _INDICES, _UNLIKELY = [("int64", torch.int64)] * 3, 99_991
@@ -146,7 +149,7 @@ class Plans:
         self, wanted: Wanted, state: State, tensors: Sequence[Tensor]
     ) -> tuple[int, ...] | None:
         """Return None if a weight is out of bounds."""
-        found = []
+        found, before = [], memory().weights.current
         for index, packing, check in wanted.each:
             recipe = self._recipes[index]
             if check:
@@ -154,6 +157,8 @@ class Plans:
                 if not state.make(measure, None, tensors) < check.most:
                     return None
             found.append(address(state.make(recipe, packing, tensors)))
+        if memory().weights.current > before + _MUCH_PACKING:
+            pages.trim_heap()  # Joined and folded weights have passed through it.
         return tuple(found)
 
 

@@ -15,6 +15,7 @@ from primitive_cache.ir.windows import WIDEST_EDGE, Window, reaches
 
 _WIDEST_UNROLLED = 256
 _WIDEST_STRIDE = 64
+_MOST_UNROLLED_TAPS = 48
 _MOST_EDGE_TAPS, _LONGEST_SEARCHED = 2048, 512
 _MOST_SPARSE_TAPS, _WIDEST_GAP = 3, 36
 
@@ -75,6 +76,11 @@ def for_convolution(
         tests.append(lambda name: "brg" in name)
     if max(window.stride) > _WIDEST_STRIDE:  # Its scratchpad grows with the stride's square.
         tests.append(lambda name: name.startswith("brgconv_strided"))
+    # The AVX-512 kernel's code has room for a long filter only on very short rows, and AVX2's
+    # is as fast there. With one kernel for all rows, a layer needs one layout.
+    is_long = window.kernel[-1] > _MOST_UNROLLED_TAPS and weight.shape[1] >= 16
+    if is_long and desc.kind == "convolution_forward" and weight.dtype == "float32":
+        tests.append(lambda name: name.startswith("jit:avx512"))
     return _skip(desc, *tests)
 
 
