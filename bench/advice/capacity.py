@@ -39,7 +39,7 @@ def pinned_share(capacity: int | np.ndarray, held: int) -> np.ndarray:
 
     It falls more slowly than the entries do, since one is enough to pin a stretch of the heap.
     """
-    share: np.ndarray = np.sqrt(np.minimum(capacity / max(held, 1), 1))
+    share: np.ndarray = np.sqrt(np.minimum(np.maximum(capacity, _FEW_ENTRIES) / max(held, 1), 1))
     return share
 
 
@@ -80,9 +80,7 @@ class Lru:
         """`kernel` is at the scale of logged costs. `held` entries caused `grown` of the peak."""
         seconds, sizes = self.curve.seconds, np.arange(len(self.curve.seconds))
         worth = -_HALVING_WORTH * math.log2(max(1 - grown, _LEAST_PEAK))
-        memory = (
-            worth * pinned_share(np.maximum(sizes, _FEW_ENTRIES), held) * (1 + seconds[-1] / kernel)
-        )
+        memory = worth * pinned_share(sizes, held) * (1 + seconds[-1] / kernel)
         return int(np.argmin(seconds / kernel + sizes * price / 25_600 + memory))
 
     def with_headroom(self, size: int) -> int:
