@@ -79,10 +79,15 @@ def _large(dtype: str) -> Iterator[_Case]:
     yield _convolution("conv 3x3, 256 at 14", _maps(dtype, 32, 256, 14, 14), 256, 3, 1, 1)
     yield _convolution("conv 1x1, 512 at 28", _maps(dtype, 32, 512, 28, 28), 512, 1, 1, 1)
     yield _convolution("depthwise 3x3, 128 at 112", maps, 128, 3, 1, 128)
-    for shape, is_causal in ((32, 12, 128, 64), False), ((4, 16, 2048, 64), True):
-        name = f"{'causal ' * is_causal}attention, {'x'.join(map(str, shape))}"
-        operands = (_random(dtype, *shape) for _ in range(3))
-        yield _case(name, "scaled_dot_product_attention", *operands, is_causal=is_causal)
+    attend = "scaled_dot_product_attention"
+
+    def heads(*shape: int) -> list[Any]:
+        return [_random(dtype, *shape) for _ in range(3)]
+
+    yield _case("attention, 32x12x128x64", attend, *heads(32, 12, 128, 64))
+    mask = _random(dtype, 16, 1, 1, 512) > -1
+    yield _case("with a mask, 16x12x512x64", attend, *heads(16, 12, 512, 64), mask)
+    yield _case("causal, 4x16x2048x64", attend, *heads(4, 16, 2048, 64), is_causal=True)
 
 
 def _small(dtype: str, size: int) -> Iterator[_Case]:
@@ -128,10 +133,13 @@ def _new_shapes() -> None:
                 cupy.cuda.runtime.deviceSynchronize()
                 times.setdefault(name, []).append([_once(c) for c in calls for _ in range(2)])
         for name, found in times.items():
-            means = [seconds(statistics.fmean(column)) for column in zip(*found, strict=True)]
-            rows.append((name, dtype, *means))
-    header = "operator", "dtype", "ours, new", "known", "PyTorch, new", "known"
-    show(f"The mean over {_NEW_SHAPES} sizes", header, rows)
+            figures, columns = list[float](), list(zip(*found, strict=True))
+            for new, known in (columns[:2], columns[2:]):
+                figures += statistics.fmean(new), statistics.median(new), statistics.median(known)
+            rows.append((name, dtype, *map(seconds, figures)))
+    each = "new: mean", "median", "known"
+    header = "operator", "dtype", f"ours, {each[0]}", *each[1:], f"PyTorch, {each[0]}", *each[1:]
+    show(f"{_NEW_SHAPES} sizes", header, rows)
 
 
 def _flatness() -> None:
@@ -151,6 +159,8 @@ def _flatness() -> None:
 def main() -> None:
     torch.backends.cudnn.allow_tf32 = False  # Ours is full float32 too.
     _flatness()
+    copy = partial(_waited, _random("float32", 32768, 2048).copy)
+    print(f"A copy of 32768x2048 in float32 takes {seconds(race(copy)[0] / _BATCH)}.\n")
     _compare("Large arrays", _large)
     _compare("Small arrays, where Python takes the time", partial(_small, size=64))
     _new_shapes()

@@ -10,6 +10,7 @@ from support import reference
 from support.cases import Draw
 from support.devices import Backend
 
+torch = pytest.importorskip("torch")
 attend = pc.scaled_dot_product_attention
 
 
@@ -41,8 +42,6 @@ def kernels():
     ],
 )
 def test_convolution(gpu, layout, maps, filters, stride, padding, dilation, groups):
-    import torch
-
     d, rank = Draw(0), len(maps) - 2
     x, weight, bias = d.array(*maps), d.array(*filters) / 8, d.array(filters[0])
     if dilation == 70_000:  # Only the middle tap meets the maps.
