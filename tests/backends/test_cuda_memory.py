@@ -1,7 +1,6 @@
 """The device memory that CUDA plans take, as the device and the allocator see it."""
 
 import gc
-import itertools
 
 import numpy as np
 import pytest
@@ -44,43 +43,33 @@ def column_sum(cupy, nbytes=MIB):
 def test_eviction_frees_modules_and_workspaces_after_their_work(cupy, cache):
     call = column_sum(cupy)
     before = in_use(cupy), pc.memory().device.current
-    with cupy.cuda.Stream():
+    with cupy.cuda.Stream() as stream:
         call()
     assert in_use(cupy) - before[0] == MIB < pc.memory().device.current - before[1]
     cupy.log.clear()
     cache.resize(0)
-    assert cupy.log[0] == ("synchronize", None)
+    assert cupy.log[0] == ("synchronize", stream.ptr)
     assert {kind for kind, _ in cupy.log} == {"free", "synchronize", "unload"}
     assert (in_use(cupy), pc.memory().device.current) == before
 
 
-@pytest.mark.parametrize("wait", range(3))
-def test_a_plan_made_while_another_is_freed_shares_nothing_that_goes(
-    cupy, cache, monkeypatch, wait
-):
-    """A wait for the device lets other threads in. There is one for each module and workspace."""
-    call, other, waits = column_sum(cupy), pc.PrimitiveCache(size=4), itertools.count()
+def test_a_plan_made_during_an_unloading_gets_a_module_of_its_own(cupy, cache, monkeypatch):
+    """Entering a device lets other threads in."""
+    x, other, enter = ones(cupy, 5), pc.PrimitiveCache(size=4), cupy.Device.__enter__
 
-    def synchronize(device):
-        if next(waits) == wait:
-            with pc.use(other):
-                call()
+    def interrupted(device):
+        monkeypatch.setattr(cupy.Device, "__enter__", enter)
+        with pc.use(other):
+            pc.relu(x)
+        enter(device)
 
-    call()
-    monkeypatch.setattr(cupy.Device, "synchronize", synchronize)
+    pc.relu(x)
+    monkeypatch.setattr(cupy.Device, "__enter__", interrupted)
     cache.clear()
     with pc.use(other):
-        call()
+        assert (pc.relu(x).get() == 1).all()
         assert (pc.stats().misses, pc.stats().hits) == (1, 1)
     other.clear()
-
-
-def test_an_eviction_that_frees_nothing_does_not_wait(cupy, cache):
-    cache.resize(2)
-    cupy.log.clear()
-    for length in range(100, 110):
-        pc.relu(ones(cupy, length))
-    assert pc.stats().evictions == 8 and "synchronize" not in dict(cupy.log)
 
 
 def test_a_workspace_takes_the_pools_idle_memory_and_gives_it_back(cupy, cache, monkeypatch):

@@ -83,6 +83,19 @@ class Stream:
 _stream = contextvars.ContextVar("stream", default=Stream())  # noqa: B039
 
 
+class Event:
+    stream = None
+
+    def __init__(self, block=False, disable_timing=False, interprocess=False):
+        pass
+
+    def record(self, stream=None):
+        self.stream = stream.ptr
+
+    def synchronize(self):
+        log.append(("synchronize", self.stream))
+
+
 class _Block:
     def __init__(self, size):
         self.whole = np.full(size + 2 * _GUARD + 16, 0xFF, np.uint8)
@@ -406,6 +419,7 @@ def getDeviceProperties(device):
 
 cuda = SimpleNamespace(
     Device=Device,
+    Event=Event,
     Memory=Memory,
     MemoryPool=MemoryPool,
     Module=Module,

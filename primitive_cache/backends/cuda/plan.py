@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import struct
+import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from primitive_cache.backends.cuda.program import Program
 from primitive_cache.backends.cuda.resources import cupy
 from primitive_cache.backends.cuda.steps import Gemm, Launch, Runner, place
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.ir.tensors import CONSTANTS, OUTPUT, SCRATCH, Dims, Tensor
+from primitive_cache.ir.tensors import CONSTANTS, OUTPUT, Dims, Tensor
 
 _HOST_BYTES_PER_STEP = 2048  # An estimate of the Python objects.
 _MOST_STREAMS = 16
@@ -24,6 +26,7 @@ _NOWHERE = CONSTANTS - 1  # A slot whose address is 0.
 # A call borrows larger scratch memory from CuPy's allocator, which orders its reuse by stream. If
 # plans kept that too, a few would fill the cache's byte limit, and some would never fit.
 _LARGEST_KEPT = 8 << 20
+_NO_LOCK = nullcontext()
 
 
 def _uncaptured_stream() -> Any:
@@ -39,15 +42,11 @@ def _uncaptured_stream() -> Any:
 def _launcher(step: Launch, module: resources.Module) -> Runner:
     places = [(_NOWHERE, 0) if tensor is None else place(tensor) for tensor in step.tensors]
     dtype, pack = _argument(len(places), len(step.words))
-    grid, block, words = (
-        (step.blocks,),
-        (step.block,),
-        struct.pack(f"{len(step.words)}q", *step.words),
-    )
+    grid, block, words = (step.blocks,), (step.block,), np.array(step.words, np.int64).tobytes()
 
     def launch(addresses: Sequence[int]) -> None:
         pointers = pack(*[addresses[slot] + offset for slot, offset in places])
-        module.lease.held(grid, block, (np.frombuffer(pointers + words, dtype),))
+        module.kernel.function(grid, block, (np.frombuffer(pointers + words, dtype),))
 
     return launch
 
@@ -56,6 +55,19 @@ def _launcher(step: Launch, module: resources.Module) -> Runner:
 def _argument(pointers: int, words: int) -> tuple[np.dtype[Any], Callable[..., bytes]]:
     """CuPy passes a NumPy array of one element by value, whatever the element's size."""
     return np.dtype([("at", np.int64, pointers + words)]), struct.Struct(f"{pointers}q").pack
+
+
+class _Lane:
+    """A plan's use of one stream. It keeps what the launches need until they are done."""
+
+    def __init__(self, stream: Any, scratch_bytes: int, needed: object) -> None:
+        self._held = stream, needed
+        self.workspace = resources.workspace(stream, scratch_bytes) if scratch_bytes else None
+        self.event = cupy().cuda.Event(disable_timing=True)
+
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "event") and not _exiting():
+            self.event.synchronize()
 
 
 class _Packed:
@@ -74,9 +86,8 @@ class _Packing:
     def pack(self, weight: Any) -> _Packed:
         program = Program()
         program.copy(self._src, self._dst)
-        packed = _Packed(CudaPlan(program, self._dst)([weight]))
-        cupy().cuda.get_current_stream().synchronize()  # Any stream may read the result.
-        return packed
+        # This plan waits for its work as it goes, so any stream may read the result.
+        return _Packed(CudaPlan(program, self._dst)([weight]))
 
 
 class CudaPlan:
@@ -94,21 +105,17 @@ class CudaPlan:
             else:
                 modules.add(module := resources.module(step.source))
                 self._runners.append(_launcher(step, module))
-        self._constants_address = 0
+        self._constants = None
         if program.constants:
-            constants = cupy().asarray(np.frombuffer(bytes(program.constants), np.uint8))
-            self._constants, self._constants_address = (
-                resources.Lease(constants),
-                constants.data.ptr,
-            )
+            self._constants = cupy().asarray(np.frombuffer(bytes(program.constants), np.uint8))
             stream.synchronize()
         strides = tuple(stride * dst.itemsize for stride in dst.strides)
         self._result = dst.shape, np.dtype(dst.dtype), dst.nbytes, strides
         is_kept = program.scratch_bytes <= _LARGEST_KEPT
         self._kept_bytes = resources.workspace_size(program.scratch_bytes) if is_kept else 0
         self._borrowed_bytes = 0 if is_kept else program.scratch_bytes
-        self._workspaces: dict[object, resources.Workspace] = {}
-        self._workspaces_lock = threading.RLock()
+        self._lanes: dict[object, _Lane] = {}
+        self._lanes_lock = threading.RLock()
         self._charges = (
             accounting.Charge(accounting.PRIMITIVES, _HOST_BYTES_PER_STEP * len(program.steps)),
             accounting.Charge(accounting.DEVICE, len(program.constants)),
@@ -126,25 +133,25 @@ class CudaPlan:
                 if nbytes
                 else cp.ndarray(shape, dtype)
             )
-        addresses = [0 if array is None else array.data.ptr for array in arrays]
-        addresses += 0, self._constants_address, 0, out.data.ptr
-        if self._kept_bytes:
-            workspace = self._workspaces.get(resources.stream_key(stream)) or self._join(stream)
-            addresses[SCRATCH] = workspace.address
-            with workspace.lock:
+        lane = self._lanes.get(resources.stream_key(stream)) or self._open_lane(stream)
+        workspace = lane.workspace
+        slots = *arrays, None, self._constants
+        addresses = [0 if array is None else array.data.ptr for array in slots]
+        scratch = workspace.memory if workspace else None
+        if self._borrowed_bytes:
+            scratch = cp.cuda.alloc(self._borrowed_bytes)
+        addresses += (0 if scratch is None else scratch.ptr, out.data.ptr)
+        with workspace.lock if workspace else _NO_LOCK:
+            try:
                 for runner in self._runners:
                     runner(addresses)
-            return out
-        if self._borrowed_bytes:
-            borrowed = cp.cuda.alloc(self._borrowed_bytes)
-            addresses[SCRATCH] = borrowed.ptr
-        for runner in self._runners:
-            runner(addresses)
+            finally:
+                lane.event.record(stream)
         return out
 
-    def _join(self, stream: Any) -> resources.Workspace:
-        workspace = resources.workspace(stream, self._kept_bytes)
-        with self._workspaces_lock:
-            if len(self._workspaces) >= _MOST_STREAMS:
-                del self._workspaces[next(iter(self._workspaces))]
-            return self._workspaces.setdefault(resources.stream_key(stream), workspace)
+    def _open_lane(self, stream: Any) -> _Lane:
+        lane = _Lane(stream, self._kept_bytes, (self._runners, self._constants))
+        with self._lanes_lock:
+            if len(self._lanes) >= _MOST_STREAMS:
+                del self._lanes[next(iter(self._lanes))]
+            return self._lanes.setdefault(resources.stream_key(stream), lane)

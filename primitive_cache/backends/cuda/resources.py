@@ -33,30 +33,26 @@ def compiled(source: str, device: int) -> bytes:
     return code
 
 
-class Lease:
-    """Keeps something that launches use, and lets go of it once the device's work is done.
+class _Kernel:
+    """Nothing may refer to this weakly: another thread could get it that way while it unloads."""
 
-    Nothing may refer to a lease weakly. Another thread could get it that way while it waits here.
-    """
-
-    def __init__(self, held: Any) -> None:
-        self._device, self.held = cupy().cuda.Device(), held
+    def __init__(self, code: bytes) -> None:
+        cuda = cupy().cuda
+        self._device, module = cuda.Device(), cuda.Module()
+        module.load(code)
+        self.function = module.get_function("run")  # It holds the only reference to the module.
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if hasattr(self, "held") and not _exiting():
+        if hasattr(self, "function") and not _exiting():
             with self._device:
-                self._device.synchronize()
-                del self.held
+                del self.function
 
 
 class Module:
     """One specialization of a kernel, loaded on the current device."""
 
     def __init__(self, source: str) -> None:
-        cuda = cupy().cuda
-        module = cuda.Module()
-        module.load(code := compiled(source, cuda.Device().id))
-        self.lease = Lease(module.get_function("run"))  # That has the only reference to the module.
+        self.kernel = _Kernel(code := compiled(source, cupy().cuda.Device().id))
         self.charge = accounting.Charge(accounting.DEVICE, len(code))
 
 
@@ -90,10 +86,8 @@ def _from_driver(nbytes: int) -> Any:
 class Workspace:
     """Scratch memory for one stream. The lock keeps one call's launches together."""
 
-    def __init__(self, stream: Any, nbytes: int) -> None:
-        self._lease = Lease(_allocate(nbytes))
-        self._stream = stream  # So that no other stream gets its handle, which is in the key.
-        self.address: int = self._lease.held.ptr
+    def __init__(self, nbytes: int) -> None:
+        self.memory = _allocate(nbytes)
         self.lock = threading.RLock()
         self._charge = accounting.Charge(accounting.DEVICE, nbytes)
 
@@ -118,4 +112,4 @@ def workspace_size(needed: int) -> int:
 
 def workspace(stream: Any, nbytes: int) -> Workspace:
     key = cupy().cuda.Device().id, stream_key(stream), nbytes
-    return _workspaces.get(key) or _workspaces.setdefault(key, Workspace(stream, nbytes))
+    return _workspaces.get(key) or _workspaces.setdefault(key, Workspace(nbytes))
