@@ -94,9 +94,8 @@ def test_all_forward_primitives_of_the_real_streams_have_a_cuda_form(name):
 
     for logged in map(log_line.LogLine.parse, catalog.load(name, 2000).names):
         if not logged.propagation.startswith("backward"):
-            assert lowering.assemble(
-                plans.describe(as_operator.key_of(logged, "cuda:0")).descriptor
-            ).steps
+            described = plans.describe(as_operator.key_of(logged, "cuda:0"))
+            assert lowering.assemble(described.descriptor, 90).steps
 
 
 def test_a_failed_product_leaves_the_math_mode_as_it_was(cupy, monkeypatch):
@@ -122,7 +121,7 @@ def programs(monkeypatch):
 
     def lower(name, options, operands, out):
         key = Key(name, plain(options), "cuda:0", tuple(map(Operand.of, operands)))
-        made.append(lowering.assemble(plans.describe(key).descriptor))
+        made.append(lowering.assemble(plans.describe(key).descriptor, 90))
         return made[-1]
 
     monkeypatch.setattr(slow_path, "run", lower)
@@ -148,6 +147,12 @@ def test_few_long_rows_are_spread_over_many_blocks(programs, name, args):
     readers = [s for s in program.steps if any(t and t.size == x.size for t in s.tensors)]
     assert min(step.blocks for step in readers) >= 1000
     assert program.scratch_bytes < x.nbytes / 100 and not program.constants
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max"])
+def test_columns_are_reduced_where_they_lie(programs, name):
+    x = shaped("float32", 32, 112, 112, 128)
+    assert getattr(pc, name)(x, (1, 2)).scratch_bytes < x.nbytes / 20
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "area"])
@@ -194,8 +199,8 @@ def sources(programs):
                 pc.rms_norm(rows, columns), pc.group_norm(rows, 1)
                 pc.adaptive_avg_pool1d(rows, 3), pc.max_pool1d(rows, 1000)
                 pc.avg_pool1d(rows, 1000, padding=1), pc.avg_pool1d(rows, 3, divisor_override=2)
-        for length in (9, 50_000):
-            tokens = shaped(dtype, length, 8)
+        for batch, length, width in ((1, 9, 8), (1, 50_000, 8), (1, 50_000, 256), (2**24, 2, 128)):
+            tokens = shaped(dtype, batch, length, width)
             for mask in (None, shaped(bool, length, length), shaped(dtype, length, length)):
                 pc.scaled_dot_product_attention(tokens, tokens, tokens, mask, 0, mask is None)
     steps = [step for program in programs for step in program.steps]

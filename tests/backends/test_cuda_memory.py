@@ -32,10 +32,10 @@ def in_use(cupy):
 
 def column_sum(cupy, nbytes=MIB):
     """Return a call that copies `nbytes` into scratch memory, and allocates nothing else."""
-    x, out = ones(cupy, 4096, nbytes // 4 // 4096), ones(cupy, nbytes // 4 // 4096)
+    x, out = ones(cupy, 64, nbytes // 4 // 4096, 64), ones(cupy, nbytes // 4 // 4096)
 
     def call():
-        assert (pc.sum(x, 0, out=out).get() == 4096).all()
+        assert (pc.sum(x, (0, 2), out=out).get() == 4096).all()
 
     return call
 
@@ -157,7 +157,7 @@ def test_evicted_workspaces_return_to_the_device(request, cache, name, count):
     cache.resize(2)
     for index, stream in enumerate(streams):
         with stream:
-            pc.sum(ones(cupy, 4096, 130 + index % 100), 0)
+            pc.sum(ones(cupy, 64, 130 + index % 100, 64), (0, 2))
         used.append(settled(cupy))
     assert max(used[4:]) < used[3] + count // 2 * MIB
     cache.clear()

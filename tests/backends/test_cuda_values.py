@@ -42,7 +42,14 @@ def assert_close(actual, expected, rtol=1e-5):
 
 @pytest.mark.parametrize(
     ("shape", "dim"),
-    [((6_000_001,), None), ((3, 8192), 1), ((3, 8193), 1), ((30, 3, 50, 50), (0, 2, 3))],
+    [
+        ((6_000_001,), None),
+        ((3, 8192), 1),
+        ((3, 8193), 1),
+        ((30, 3, 50, 50), (0, 2, 3)),
+        ((1_000_001, 2), 0),
+        ((3, 70, 90, 37), (1, 2)),
+    ],
 )
 def test_reductions(cupy, make, shape, dim):
     x = make(*shape)
@@ -139,6 +146,7 @@ def test_the_ways_for_long_rows_on_random_small_cases(cupy, monkeypatch, label, 
     for module, name, value in (
         (rows, "_PART", 3),
         (rows, "_LONGEST_HELD", 0),
+        (attention, "_WIDEST_FUSED", 0),
         (attention, "_MOST_SCORES", 700),
         (attention, "_CAUSAL_ROWS", 5),
         (pooling, "_SMALL_WINDOW", 1),

@@ -78,7 +78,7 @@ def test_attributes():
     )
     assert hasattr(cupy.cuda.Memory, "ptr") and hasattr(cupy.cuda.MemoryPointer, "ptr")
     assert hasattr(cupy.cuda.MemoryPointer, "device_id")
-    assert hasattr(cupy.cuda.Device, "id") and hasattr(cupy.cuda.Device, "mem_info")
+    assert all(hasattr(cupy.cuda.Device, name) for name in ("id", "mem_info", "compute_capability"))
 
 
 def test_the_default_allocator_can_be_told_from_another_pools():

@@ -33,6 +33,8 @@ _device = contextvars.ContextVar("device", default=0)
 
 
 class Device:
+    compute_capability = "90"
+
     def __init__(self, device=None):
         self.id = _device.get() if device is None else device
         self._tokens = []
@@ -279,12 +281,28 @@ def compile_using_nvrtc(source, options=(), cache_in_memory=False):
     return source.encode(), None
 
 
+#: What stands for each instruction of PTX, with the names that are in scope there.
+_INSTRUCTIONS = {
+    "cvt.f32.f16": "value = __builtin_bit_cast(_Float16, bits);",
+    "cvt.rn.f16.f32": "bits = __builtin_bit_cast(Half, (_Float16)value);",
+    "cvt.rn.f16x2.f32": "f.pairs[i] = pair_of(sums.at[2 * i], sums.at[2 * i + 1]);",
+    "ex2.approx.ftz.f32": "x = exp2f(x);",
+    "cp.async.ca.shared.global": "start_copy(&to, from, left > 0 ? 16 : 0);",
+    "cp.async.wait_all": "finish_copies();",
+    "ldmatrix.sync.aligned.m8n8.x4.shared.b16": "ldmatrix(f.pairs, line, false);",
+    "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16": (
+        "unsigned r[4]; ldmatrix(r, line, true); f = {r[0], r[2], r[1], r[3]};"
+    ),
+    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": (
+        "mma(c, left.pairs, right.pairs[half], right.pairs[half + 2]);"
+    ),
+}
+
+
 @functools.cache
 def _build(source):
-    source = re.sub(r'asm\("cvt.f32.f16.*', "value = __builtin_bit_cast(_Float16, bits);", source)
-    source = re.sub(
-        r'asm\("cvt.rn.f16.*', "bits = __builtin_bit_cast(Half, (_Float16)value);", source
-    )
+    statement = r'(?s)asm(?: volatile)?\("([\w.]+).*?\);\n'
+    source = re.sub(statement, lambda found: _INSTRUCTIONS[found[1]] + "\n", source)
     text = Path(__file__).with_name("host.h").read_text().replace("// KERNEL SOURCE", source)
     path = Path(_folder.name, hashlib.sha256(text.encode()).hexdigest() + ".so")
     # A misaligned vector access or an overflowing index stops the run, as it would go wrong on a GPU.

@@ -42,6 +42,62 @@ static float __shfl_xor_sync(unsigned, float value, int distance) {
   return value;
 }
 
+// Tensor cores, with the layouts of the PTX manual. A GPU runs the same tests on the real ones.
+#pragma GCC push_options
+#pragma GCC optimize("O2")
+static size_t __cvta_generic_to_shared(const void* place) { return (size_t)place; }
+
+static unsigned pair_of(float low, float high) {
+  const _Float16 pair[2] = {(_Float16)low, (_Float16)high};
+  return __builtin_bit_cast(unsigned, pair);
+}
+
+// A copy arrives only when it is waited for. Until then its place holds NaN.
+static struct { void* to; const void* from; int nbytes; } copies[1024][64];
+static int pending[1024];
+
+static void start_copy(void* to, const void* from, int nbytes) {
+  if (((size_t)to | (size_t)from) % 16) abort();
+  memset(to, 0xFF, 16);
+  copies[threadIdx.x][pending[threadIdx.x]++] = {to, from, nbytes};
+}
+
+static void finish_copies() {
+  for (int& count = pending[threadIdx.x]; count; --count) {
+    const auto copy = copies[threadIdx.x][count - 1];
+    memcpy(memset(copy.to, 0, 16), copy.from, copy.nbytes);
+  }
+}
+
+static void ldmatrix(unsigned* pairs, const void* line, bool transposed) {
+  static unsigned short lines[1024][8];
+  memcpy(lines[threadIdx.x], line, 16);
+  __syncthreads();
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    const auto* m = lines + threadIdx.x / 32 * 32 + 8 * i;
+    pairs[i] = transposed ? m[column][row] | (unsigned)m[column + 1][row] << 16
+                          : m[row][column] | (unsigned)m[row][column + 1] << 16;
+  }
+  __syncthreads();
+}
+
+static void mma(float* c, const unsigned* a, unsigned b0, unsigned b1) {
+  static float left[1024 / 32][16][16], right[1024 / 32][8][16];
+  const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  const auto spread = [](float* to, unsigned pair) {
+    for (int i = 0; i < 2; ++i) to[i] = __builtin_bit_cast(_Float16, (unsigned short)(pair >> 16 * i));
+  };
+  for (int i = 0; i < 4; ++i) spread(&left[warp][row + i % 2 * 8][column + i / 2 * 8], a[i]);
+  spread(&right[warp][row][column], b0);
+  spread(&right[warp][row][column + 8], b1);
+  __syncthreads();
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k) c[i] += left[warp][row + i / 2 * 8][k] * right[warp][column + i % 2][k];
+  __syncthreads();
+}
+#pragma GCC pop_options
+
 // KERNEL SOURCE
 
 static Words argument;

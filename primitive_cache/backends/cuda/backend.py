@@ -42,7 +42,8 @@ class Cuda:
     def create(self, descriptor: Descriptor, result: Tensor, supply: Supply) -> Plan:
         from primitive_cache.backends.cuda import lowering, plan
 
-        return plan.CudaPlan(lowering.assemble(descriptor), result)
+        capability = int(self.xp.cuda.Device().compute_capability)
+        return plan.CudaPlan(lowering.assemble(descriptor, capability), result)
 
     def is_addressable(self, array: Any) -> bool:
         return True

@@ -29,6 +29,10 @@ def _batch_norm(p: Program, d: ds.BatchNorm) -> None:
     p.normalize(formula, d.dst, (d.src, *statistics), weight, bias, d.eps)
 
 
+def _reduce(p: Program, d: ds.Reduce) -> None:
+    (pooling.columns if pooling.are_columns(d) else rows.reduce)(p, d)
+
+
 _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     ds.Fill: assembly.fill,
     ds.Copy: assembly.copy,
@@ -40,7 +44,7 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     ds.RmsNorm: rows.rms_norm,
     ds.GroupNorm: rows.group_norm,
     ds.Attention: attention.attention,
-    ds.Reduce: rows.reduce,
+    ds.Reduce: _reduce,
     ds.Pooling: pooling.pooling,
     ds.AdaptivePooling: pooling.adaptive,
     ds.Convolution: products.convolution,
@@ -51,10 +55,11 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
 }
 
 
-def assemble(descriptor: ds.Descriptor) -> Program:
+def assemble(descriptor: ds.Descriptor, capability: int) -> Program:
+    """`capability` is the device's, such as 90 for sm_90."""
     if type(descriptor) not in _LOWERINGS:
         raise UnsupportedError("CUDA has no conv_backward")
-    program = Program()
+    program = Program(has_tiles=capability >= 80)
     _LOWERINGS[type(descriptor)](program, descriptor)
     program.deliver()
     return program

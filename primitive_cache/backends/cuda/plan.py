@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -16,13 +18,15 @@ from primitive_cache.backends.cuda.program import Program
 from primitive_cache.backends.cuda.resources import cupy
 from primitive_cache.backends.cuda.steps import Gemm, Launch, Runner, place
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor
+from primitive_cache.ir.tensors import CONSTANTS, OUTPUT, Dims, Tensor
 
 _HOST_BYTES_PER_STEP = 2048  # An estimate of the Python objects.
 _MOST_STREAMS = 16
+_NOWHERE = CONSTANTS - 1  # A slot whose address is 0.
 # A call borrows larger scratch memory from CuPy's allocator, which orders its reuse by stream. If
 # plans kept that too, a few would fill the cache's byte limit, and some would never fit.
 _LARGEST_KEPT = 8 << 20
+_NO_LOCK = nullcontext()
 
 
 def _uncaptured_stream() -> Any:
@@ -36,16 +40,21 @@ def _uncaptured_stream() -> Any:
 
 
 def _launcher(step: Launch, module: resources.Module) -> Runner:
-    places = [None if tensor is None else place(tensor) for tensor in step.tensors]
-    struct = np.dtype([("at", np.int64, len(places) + len(step.words))])
-    grid, block, words = (step.blocks,), (step.block,), step.words
+    places = [(_NOWHERE, 0) if tensor is None else place(tensor) for tensor in step.tensors]
+    dtype, pack = _argument(len(places), len(step.words))
+    grid, block, words = (step.blocks,), (step.block,), np.array(step.words, np.int64).tobytes()
 
     def launch(addresses: Sequence[int]) -> None:
-        pointers = [0 if at is None else addresses[at[0]] + at[1] for at in places]
-        # CuPy passes a NumPy array of one element by value.
-        module.kernel.function(grid, block, (np.array([*pointers, *words], np.int64).view(struct),))
+        pointers = pack(*[addresses[slot] + offset for slot, offset in places])
+        module.kernel.function(grid, block, (np.frombuffer(pointers + words, dtype),))
 
     return launch
+
+
+@functools.cache
+def _argument(pointers: int, words: int) -> tuple[np.dtype[Any], Callable[..., bytes]]:
+    """CuPy passes a NumPy array of one element by value, whatever the element's size."""
+    return np.dtype([("at", np.int64, pointers + words)]), struct.Struct(f"{pointers}q").pack
 
 
 class _Lane:
@@ -100,8 +109,8 @@ class CudaPlan:
         if program.constants:
             self._constants = cupy().asarray(np.frombuffer(bytes(program.constants), np.uint8))
             stream.synchronize()
-        self._dst = dst
-        self._strides = tuple(stride * dst.itemsize for stride in dst.strides)
+        strides = tuple(stride * dst.itemsize for stride in dst.strides)
+        self._result = dst.shape, np.dtype(dst.dtype), dst.nbytes, strides
         is_kept = program.scratch_bytes <= _LARGEST_KEPT
         self._kept_bytes = resources.workspace_size(program.scratch_bytes) if is_kept else 0
         self._borrowed_bytes = 0 if is_kept else program.scratch_bytes
@@ -116,21 +125,23 @@ class CudaPlan:
         self.nbytes = sum(charge.nbytes for charge in charges) + self._kept_bytes
 
     def __call__(self, arrays: Sequence[Any], out: Any = None) -> Any:
-        cp, dst, stream = cupy(), self._dst, _uncaptured_stream()
+        cp, stream = cupy(), _uncaptured_stream()
         if out is None:
+            shape, dtype, nbytes, strides = self._result
             out = (
-                cp.ndarray(dst.shape, dst.dtype, cp.cuda.alloc(dst.nbytes), self._strides)
-                if dst.size
-                else cp.ndarray(dst.shape, dst.dtype)
+                cp.ndarray(shape, dtype, cp.cuda.alloc(nbytes), strides)
+                if nbytes
+                else cp.ndarray(shape, dtype)
             )
         lane = self._lanes.get(resources.stream_key(stream)) or self._open_lane(stream)
         workspace = lane.workspace
-        addresses = [0 if array is None else array.data.ptr for array in (*arrays, self._constants)]
+        slots = *arrays, None, self._constants
+        addresses = [0 if array is None else array.data.ptr for array in slots]
         scratch = workspace.memory if workspace else None
         if self._borrowed_bytes:
             scratch = cp.cuda.alloc(self._borrowed_bytes)
         addresses += (0 if scratch is None else scratch.ptr, out.data.ptr)
-        with workspace.lock if workspace else nullcontext():
+        with workspace.lock if workspace else _NO_LOCK:
             try:
                 for runner in self._runners:
                     runner(addresses)

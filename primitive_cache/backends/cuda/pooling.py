@@ -78,3 +78,21 @@ def adaptive(p: Program, d: ds.AdaptivePooling) -> None:
     axes = enumerate(zip(d.src.shape, d.dst.shape, strict=True))
     boxes = {axis: _Boxes(size, size, count) for axis, (size, count) in axes if size != count}
     _by_axes(p, "AVG_INSIDE", d.src, d.dst, boxes)
+
+
+def are_columns(d: ds.Reduce) -> bool:
+    """Whether the reduced axes are neighbours in memory, with others inside them."""
+    if not d.axes or not d.src.is_dense(d.src.order):
+        return False
+    inner = d.src.strides[d.axes[-1]]
+    outermost = d.src.strides[d.axes[0]] * d.src.shape[d.axes[0]]
+    return inner > 1 and outermost == inner * d.src.size // d.dst.size
+
+
+def columns(p: Program, d: ds.Reduce) -> None:
+    """A column is one box, so it needs no transposed copy."""
+    length, inner = d.src.size // d.dst.size, d.src.strides[d.axes[-1]]
+    outer = d.dst.size // inner
+    src, dst = d.src.like((outer, length, inner)), p.target(d.dst, d.src.order)
+    mode, divisor = "MAX" if d.kind == "max" else "SUM", length if d.kind == "mean" else 1
+    _pool_axis(p, mode, src, dst.like((outer, 1, inner)), _Boxes(length, length), divisor)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from math import prod
 
-from primitive_cache.backends.cuda.program import Program
+from primitive_cache.backends.cuda.program import NO_ACTIVATION, TILED_BLOCK, Program, float_word
 from primitive_cache.backends.cuda.windows import slide
 from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir import descriptors as ds
 from primitive_cache.ir.tensors import Dims, Tensor, channels_last, coalesce
 
 _UNFOLD_BYTES = 64 << 20  # A convolution's matrix is made and multiplied in parts of this size.
+_MOST_TILED_OUTPUTS = 256  # With more in a group, cuBLAS gains more than writing the matrix costs.
+_TILE_POSITIONS, _TILE_OUTPUTS = 128, 64  # As in convolve.cu.
 
 
 def _finish(p: Program, dst: Tensor, epilogue: ds.Epilogue, spatial: int = 0) -> None:
@@ -19,6 +21,32 @@ def _finish(p: Program, dst: Tensor, epilogue: ds.Epilogue, spatial: int = 0) ->
         p.activate(
             activation, dst, dst, *(t for t in (bias and bias.insert(1, spatial), residual) if t)
         )
+
+
+def _dense_epilogue(p: Program, d: ds.Convolution) -> ds.Epilogue:
+    bias, residual, activation = d.epilogue
+    order = channels_last(d.dst.ndim)
+    return ds.Epilogue(bias and p.source(bias), residual and p.source(residual, order), activation)
+
+
+def _convolve(p: Program, d: ds.Convolution, dst: Tensor, src: Tensor, weight: Tensor) -> None:
+    bias, residual, activation = _dense_epilogue(p, d)
+    name, alpha, beta = activation or NO_ACTIVATION
+    positions, outputs, window = dst.size // dst.shape[1], dst.shape[1] // d.groups, d.window
+    blocks = -(-positions // _TILE_POSITIONS) * d.groups * -(-outputs // _TILE_OUTPUTS)
+    counts = positions, d.groups, weight.shape[1], outputs, prod(window.kernel)
+    maps = *src.shape[2:], *dst.shape[2:], *window.before
+    filters = *window.kernel, *window.stride, *window.dilation
+    p.launch(
+        "convolve",
+        blocks * TILED_BLOCK,
+        (dst, src, weight, bias, residual),
+        (float_word(alpha), float_word(beta), *counts, *maps, *filters),
+        TILED_BLOCK,
+        HALVES=0b11111,  # Absent tensors too, so that one compile serves with and without them.
+        RANK=src.ndim - 2,
+        FINISH=f"act_{name}",
+    )
 
 
 def convolution(p: Program, d: ds.Convolution) -> None:
@@ -30,14 +58,14 @@ def convolution(p: Program, d: ds.Convolution) -> None:
     positions = range(dst.size // outputs)
     if channels == outputs == groups:
         weight = p.weights(d.weight, (*order[1:], 0), d.packed)
-        bias, residual, activation = d.epilogue
-        epilogue = ds.Epilogue(
-            bias and p.source(bias), residual and p.source(residual, order), activation
-        )
+        epilogue = _dense_epilogue(p, d)
         slide(p, "DEPTHWISE", d.window, (dst, src, weight), sizes, positions, epilogue)
         return
-    depth = prod(d.weight.shape[1:])
-    right = p.weights(d.weight, order, d.packed).like((groups, outputs // groups, depth)).swap(1, 2)
+    weight, depth = p.weights(d.weight, order, d.packed), prod(d.weight.shape[1:])
+    if p.has_tiles and src.dtype == "float16" and outputs // groups <= _MOST_TILED_OUTPUTS:
+        _convolve(p, d, dst, src, weight)
+        return
+    right = weight.like((groups, outputs // groups, depth)).swap(1, 2)
     products = dst.like((len(positions), groups, outputs // groups)).swap(0, 1)
     if (
         depth * groups == channels

@@ -12,6 +12,7 @@ from primitive_cache.ir.activations import Activation
 from primitive_cache.ir.tensors import Dims, Tensor, coalesce, dense_strides
 
 BLOCK = 256
+TILED_BLOCK = 128  # Of the kernels on tensor cores.
 _TILE = 32
 _INT_MAX = 2**31 - 1
 # Threads past the end of the work still compute an index, which must not wrap.
@@ -34,8 +35,10 @@ def packets(width: int, *tensors: Tensor) -> int:
 class Program(Assembly):
     """A plan under construction."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_tiles: bool = False) -> None:
         super().__init__()
+        #: Whether the device can run `tiles.cuh`.
+        self.has_tiles = has_tiles
         self.steps: list[Launch | Gemm] = []
         #: The weights that a layer must supply, and the order of their axes in memory.
         self.packing: tuple[Tensor, Dims] | None = None

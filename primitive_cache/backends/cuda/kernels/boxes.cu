@@ -13,8 +13,6 @@ enum { TOTAL = 2, LENGTH, COUNT, PARTS, INNER, STEP, REACH, UNIT, BEFORE, DIVISO
 // A float32 sum of this many is exact enough. A double adds those up, however many there are.
 constexpr int RUN = 64;
 
-INLINE long long least(long long a, long long b) { return a < b ? a : b; }
-
 KERNEL {
   Index flat = thread_number();
   if (flat >= (Index)words.at[TOTAL]) return;
@@ -28,7 +26,7 @@ KERNEL {
   const long long unit = words.at[UNIT], before = words.at[BEFORE];
   const long long low = origin / unit - before;
   const long long high = (origin + words.at[REACH] + unit - 1) / unit - before;
-  const Index start = low < 0 ? 0 : low, stop = least(high, length);
+  const Index start = low < 0 ? 0 : low, stop = least<long long>(high, length);
 
   Values run;
   EACH_LANE(lane) run.at[lane] = MODE == MAX ? MINUS_INFINITY : 0.0f;

@@ -53,7 +53,8 @@ struct Values {
   float at[LANES];
 };
 
-#define EACH_LANE(lane) _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define EACH_LANE(lane) EACH(lane, LANES)
 
 // Pointers are no part of a cache key, so alignment is found out here.
 INLINE bool is_whole(const void* first, Index left) {
@@ -107,6 +108,9 @@ INLINE Index peel(Index& flat, Index size) {
   flat = outer;
   return coordinate;
 }
+
+template <class T>
+INLINE T least(T a, T b) { return a < b ? a : b; }
 
 INLINE float square(float x) { return x * x; }
 
