@@ -78,6 +78,7 @@ def _large(dtype: str) -> Iterator[_Case]:
     yield _convolution("conv 3x3, 64 at 56", _maps(dtype, 32, 64, 56, 56), 64, 3, 1, 1)
     yield _convolution("conv 3x3, 256 at 14", _maps(dtype, 32, 256, 14, 14), 256, 3, 1, 1)
     yield _convolution("conv 1x1, 512 at 28", _maps(dtype, 32, 512, 28, 28), 512, 1, 1, 1)
+    yield _convolution("conv 3x3, 32 groups of 4", _maps(dtype, 32, 128, 56, 56), 128, 3, 1, 32)
     yield _convolution("depthwise 3x3, 128 at 112", maps, 128, 3, 1, 128)
     attend = "scaled_dot_product_attention"
 
@@ -159,7 +160,7 @@ def _flatness() -> None:
 def main() -> None:
     torch.backends.cudnn.allow_tf32 = False  # Ours is full float32 too.
     _flatness()
-    copy = partial(_waited, _random("float32", 32768, 2048).copy)
+    copy = partial(_waited, _tensors(_random("float32", 32768, 2048))[0].clone)
     print(f"A copy of 32768x2048 in float32 takes {seconds(race(copy)[0] / _BATCH)}.\n")
     _compare("Large arrays", _large)
     _compare("Small arrays, where Python takes the time", partial(_small, size=64))

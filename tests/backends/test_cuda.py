@@ -149,6 +149,15 @@ def test_few_long_rows_are_spread_over_many_blocks(programs, name, args):
     assert program.scratch_bytes < x.nbytes / 100 and not program.constants
 
 
+@pytest.mark.parametrize(("batch", "is_tiled"), [(1, False), (128, True)])
+def test_long_walks_go_to_cublas_unless_they_fill_the_gpu(programs, batch, is_tiled):
+    query, keys = shaped("float16", batch, 32, 1, 128), shaped("float16", batch, 8, 16384, 128)
+    pc.scaled_dot_product_attention(query, keys, keys, enable_gqa=True)
+    pc.conv2d(shaped("float16", batch, 2048, 9, 9), shaped("float16", 256, 2048, 3, 3))
+    for program in programs:
+        assert all(isinstance(step, Launch) for step in program.steps) == is_tiled
+
+
 @pytest.mark.parametrize("name", ["sum", "mean", "max"])
 def test_columns_are_reduced_where_they_lie(programs, name):
     x = shaped("float32", 32, 112, 112, 128)

@@ -15,17 +15,22 @@ _CAUSAL_ROWS = 512  # A block skips the keys after its last row, so fewer rows s
 _ALIGNED = 8  # Tensor cores want rows that start on a multiple of this.
 _WIDEST_FUSED = 128  # The features of a head that fit into registers.
 _FUSED_ROWS = 64  # The queries in a strip of each warp.
-_ENOUGH_BLOCKS = 256  # To fill a large GPU.
+_ENOUGH_BLOCKS = 128  # One for each multiprocessor of a large GPU.
 _KEYS_PER_BLOCK = 2048  # Where blocks are few, each may walk this far before cuBLAS is quicker.
 
 
 def attention(p: Program, d: Attention) -> None:
     features = max(d.query.shape[-1], d.value.shape[-1])
-    is_spread = _blocks(d.dst, 1) >= _ENOUGH_BLOCKS or d.key.shape[-2] <= _KEYS_PER_BLOCK
+    is_spread = _blocks(_by_rows(d.dst), 1) >= _ENOUGH_BLOCKS or d.key.shape[-2] <= _KEYS_PER_BLOCK
     if p.has_tiles and d.dst.dtype == "float16" and features <= _WIDEST_FUSED and is_spread:
         _fused(p, d, -(-features // 16))
     else:
         _in_blocks(p, d)
+
+
+def _by_rows(tensor: Tensor) -> Tensor:
+    """With one query for each head, the heads of a group become the rows."""
+    return tensor.swap(-3, -2) if tensor.shape[-2] == 1 else tensor
 
 
 def _blocks(dst: Tensor, strips: int) -> int:
@@ -49,10 +54,9 @@ def _fused(p: Program, d: Attention, groups: int) -> None:
     dst = d.dst if d.dst.strides[-1] == 1 else p.target(d.dst)
     query, key, value = (_with_dense_rows(p, t) for t in (d.query, d.key, d.value))
     mask = d.mask or dst.view(dst.shape, [0] * dst.ndim)
-    if dst.shape[-2] == 1 and not d.is_causal:  # The heads of a group become the rows.
-        dst, query, mask = (t.swap(-3, -2) for t in (dst, query, mask))
+    dst, query, mask = map(_by_rows, (dst, query, mask))
     # A second strip reads each key once for twice the rows, but takes twice the registers.
-    is_long = dst.shape[-2] > _FUSED_ROWS and _blocks(dst, 2) >= _ENOUGH_BLOCKS
+    is_long = dst.shape[-2] > _FUSED_ROWS and _blocks(dst, 2) >= 2 * _ENOUGH_BLOCKS
     strips = 2 if is_long and groups <= 4 and not d.mask else 1
     sizes = dst.shape[-2], *key.shape[-2:], dst.shape[-1], mask.strides[-1], *dst.shape[:-2]
     strides = [stride for t in (dst, query, key, value, mask) for stride in t.strides[:-1]]

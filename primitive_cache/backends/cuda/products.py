@@ -12,6 +12,9 @@ from primitive_cache.ir.tensors import Dims, Tensor, channels_last, coalesce
 
 _UNFOLD_BYTES = 64 << 20  # A convolution's matrix is made and multiplied in parts of this size.
 _MOST_TILED_OUTPUTS = 256  # With more in a group, cuBLAS gains more than writing the matrix costs.
+_FEWEST_GROUPED_OUTPUTS = 8  # With fewer, a tile is nearly all padding.
+# Where tiles are too few to fill a large GPU, cuBLAS is quicker on a deeper filter than this.
+_ENOUGH_TILES, _DEEPEST_ALONE = 128, 4608
 _TILE_POSITIONS, _TILE_OUTPUTS = 128, 64  # As in convolve.cu.
 
 
@@ -29,17 +32,27 @@ def _dense_epilogue(p: Program, d: ds.Convolution) -> ds.Epilogue:
     return ds.Epilogue(bias and p.source(bias), residual and p.source(residual, order), activation)
 
 
+def _tiles(d: ds.Convolution) -> int:
+    positions, outputs = d.dst.size // d.dst.shape[1], d.dst.shape[1] // d.groups
+    return -(-positions // _TILE_POSITIONS) * d.groups * -(-outputs // _TILE_OUTPUTS)
+
+
+def _gains_from_tiles(d: ds.Convolution) -> bool:
+    outputs, fewest = d.dst.shape[1] // d.groups, _FEWEST_GROUPED_OUTPUTS if d.groups > 1 else 1
+    is_spread = _tiles(d) >= _ENOUGH_TILES or prod(d.weight.shape[1:]) <= _DEEPEST_ALONE
+    return d.src.dtype == "float16" and fewest <= outputs <= _MOST_TILED_OUTPUTS and is_spread
+
+
 def _convolve(p: Program, d: ds.Convolution, dst: Tensor, src: Tensor, weight: Tensor) -> None:
     bias, residual, activation = _dense_epilogue(p, d)
     name, alpha, beta = activation or NO_ACTIVATION
     positions, outputs, window = dst.size // dst.shape[1], dst.shape[1] // d.groups, d.window
-    blocks = -(-positions // _TILE_POSITIONS) * d.groups * -(-outputs // _TILE_OUTPUTS)
     counts = positions, d.groups, weight.shape[1], outputs, prod(window.kernel)
     maps = *src.shape[2:], *dst.shape[2:], *window.before
     filters = *window.kernel, *window.stride, *window.dilation
     p.launch(
         "convolve",
-        blocks * TILED_BLOCK,
+        _tiles(d) * TILED_BLOCK,
         (dst, src, weight, bias, residual),
         (float_word(alpha), float_word(beta), *counts, *maps, *filters),
         TILED_BLOCK,
@@ -62,7 +75,7 @@ def convolution(p: Program, d: ds.Convolution) -> None:
         slide(p, "DEPTHWISE", d.window, (dst, src, weight), sizes, positions, epilogue)
         return
     weight, depth = p.weights(d.weight, order, d.packed), prod(d.weight.shape[1:])
-    if p.has_tiles and src.dtype == "float16" and outputs // groups <= _MOST_TILED_OUTPUTS:
+    if p.has_tiles and _gains_from_tiles(d):
         _convolve(p, d, dst, src, weight)
         return
     right = weight.like((groups, outputs // groups, depth)).swap(1, 2)
