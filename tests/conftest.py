@@ -71,6 +71,8 @@ def emulated_cupy(monkeypatch, cache):
         import torch  # noqa: F401  Its first import inspects every module, and trips over CuPy's.
     monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
     monkeypatch.setattr(resources, "compiled", functools.lru_cache(resources.compiled.__wrapped__))
+    for table in ("_modules", "_workspaces"):  # A test on a GPU may have left real ones there.
+        monkeypatch.setattr(resources, table, type(getattr(resources, table))())
     fake_cupy.log.clear()
     yield fake_cupy
     cache.clear()

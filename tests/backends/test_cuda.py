@@ -150,7 +150,7 @@ def test_few_long_rows_are_spread_over_many_blocks(programs, name, args):
 
 
 @pytest.mark.parametrize(("batch", "is_tiled"), [(1, False), (128, True)])
-def test_long_walks_go_to_cublas_unless_they_fill_the_gpu(programs, batch, is_tiled):
+def test_long_walks_go_to_cublas_unless_they_fill_the_device(programs, batch, is_tiled):
     query, keys = shaped("float16", batch, 32, 1, 128), shaped("float16", batch, 8, 16384, 128)
     pc.scaled_dot_product_attention(query, keys, keys, enable_gqa=True)
     pc.conv2d(shaped("float16", batch, 2048, 9, 9), shaped("float16", 256, 2048, 3, 3))

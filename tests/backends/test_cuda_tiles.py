@@ -98,7 +98,7 @@ def test_a_score_that_is_nan_or_infinite_spoils_its_row_alone(gpu, column, value
     assert kernels() == {"attend"}
 
 
-def test_an_older_gpu_uses_cublas(emulated_cupy, monkeypatch):
+def test_an_older_device_uses_cublas(emulated_cupy, monkeypatch):
     monkeypatch.setattr(emulated_cupy.Device, "compute_capability", "75")
     gpu, x, w = Backend(emulated_cupy, "float16"), Draw(0).array(2, 8, 9), Draw(1).array(4, 8, 3)
     gpu.check(pc.conv1d(gpu.put(x), gpu.put(w)), reference.conv1d(x, w))
