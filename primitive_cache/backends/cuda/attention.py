@@ -37,10 +37,11 @@ def _blocks(dst: Tensor, strips: int) -> int:
     return prod(dst.shape[:-2]) * -(-dst.shape[-2] // (_FUSED_ROWS * strips))
 
 
-def _mask_kind(d: Attention) -> str:
+def _mask(d: Attention) -> tuple[str, Tensor]:
+    """Return the mask's kind, and a tensor with its strides. Without a mask, those are 0."""
     if d.mask:
-        return "BOOLEAN" if d.mask.dtype == "bool" else "ADDED"
-    return "CAUSAL" if d.is_causal else "NONE"
+        return "BOOLEAN" if d.mask.dtype == "bool" else "ADDED", d.mask
+    return "CAUSAL" if d.is_causal else "NONE", d.dst.view(d.dst.shape, [0] * d.dst.ndim)
 
 
 def _with_dense_rows(p: Program, tensor: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ def _with_dense_rows(p: Program, tensor: Tensor) -> Tensor:
 def _fused(p: Program, d: Attention, groups: int) -> None:
     dst = d.dst if d.dst.strides[-1] == 1 else p.target(d.dst)
     query, key, value = (_with_dense_rows(p, t) for t in (d.query, d.key, d.value))
-    mask = d.mask or dst.view(dst.shape, [0] * dst.ndim)
+    kind, mask = _mask(d)
     dst, query, mask = map(_by_rows, (dst, query, mask))
     # A second strip reads each key once for twice the rows, but takes twice the registers.
     is_long = dst.shape[-2] > _FUSED_ROWS and _blocks(dst, 2) >= 2 * _ENOUGH_BLOCKS
@@ -66,7 +67,7 @@ def _fused(p: Program, d: Attention, groups: int) -> None:
         (dst, query, key, value, d.mask),
         (float_word(d.scale), *sizes, *strides),
         TILED_BLOCK,
-        MASK=_mask_kind(d),
+        MASK=kind,
         RANK=dst.ndim - 2,
         GROUPS=groups,
         STRIPS=strips,
@@ -107,7 +108,7 @@ def _in_blocks(p: Program, d: Attention) -> None:
 def _normalize(p: Program, d: Attention, shares: Tensor, scores: Tensor, first: int) -> None:
     matrices, rows, columns = scores.shape
     team, _ = team_for(shares, d.key.shape[-2], BLOCK)
-    mask = d.mask or d.dst.view(d.dst.shape, [0] * d.dst.ndim)
+    kind, mask = _mask(d)
     geometry = matrices * rows, rows, first, prod(d.dst.shape[-3:-1]), columns, scores.strides[1]
     p.launch(
         "shares",
@@ -117,5 +118,5 @@ def _normalize(p: Program, d: Attention, shares: Tensor, scores: Tensor, first: 
         BLOCK if team == 32 else team,
         TEAM=team,
         RANK=mask.ndim - 1,
-        MASK=_mask_kind(d),
+        MASK=kind,
     )

@@ -25,10 +25,13 @@ struct Tile {
 
   INLINE Packet<Half>& at(int row, int packet) { return packets[row][IS_SHUFFLED ? packet ^ row % 8 : packet]; }
 
+  // The packet of a square whose address this thread gives to its warp's load.
+  INLINE const Packet<Half>* line_of(int row, int group) { return &at(row + threadIdx.x % 16, 2 * group + threadIdx.x % 32 / 16); }
+
   // Return the square that starts at `row`, in the given group of 16 columns.
   INLINE Factor square(int row, int group) {
     Factor f;
-    const Packet<Half>* line = &at(row + threadIdx.x % 16, 2 * group + threadIdx.x % 32 / 16);
+    const Packet<Half>* line = line_of(row, group);
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3])
                  : "r"(shared_address(line)) : "memory");
@@ -37,7 +40,7 @@ struct Tile {
 
   INLINE Factor transposed_square(int row, int group) {
     Factor f;
-    const Packet<Half>* line = &at(row + threadIdx.x % 16, 2 * group + threadIdx.x % 32 / 16);
+    const Packet<Half>* line = line_of(row, group);
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(f.pairs[0]), "=r"(f.pairs[2]), "=r"(f.pairs[1]), "=r"(f.pairs[3])
                  : "r"(shared_address(line)) : "memory");
