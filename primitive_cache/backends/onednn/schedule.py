@@ -269,10 +269,12 @@ class Schedule:
         offsets: Sequence[int],
         arena_bytes: int,
         work: float,
+        is_shared: bool,
     ) -> None:
         """`kernels` has the distinct pieces of the steps, each with the number of its steps.
 
         `offsets` are those of the slots in the arena. `work` estimates a call's microseconds.
+        A schedule that `is_shared` by many shapes will run again, so its first call binds it.
         """
         self.steps, self.slots = steps, slots
         self._pool = shared_pool()
@@ -286,7 +288,8 @@ class Schedule:
                     primitives += uses * len(piece.plan.steps)
         self._arena_bytes = arena_bytes + scratch
         self._frames: deque[Frame] = deque(maxlen=FRAMES_KEPT)
-        self._unbound_calls = _UNBOUND_CALLS + min(work / (_LONG_STEP * count + 1), _MOST_CALLS)
+        calls = _UNBOUND_CALLS + min(work / (_LONG_STEP * count + 1), _MOST_CALLS)
+        self._unbound_calls = 0 if is_shared else calls
         self.nbytes = _STEP_BYTES * count + _BOUND_STEP_BYTES * primitives
         self._charge = accounting.Charge(accounting.PRIMITIVES, self.nbytes)
 

@@ -44,8 +44,7 @@ class Binder(Supply):
         self, supply: Supply, is_exact: bool, spent: dict[Any, float], is_shared: bool = False
     ) -> None:
         """A schedule that `is_shared` by a bucket is bound only once, and so takes fine tiles."""
-        self._least_bits = COARSE_BITS if is_shared else 0
-        self.supply, self.is_exact = supply, is_exact
+        self.supply, self.is_exact, self.is_shared = supply, is_exact, is_shared
         #: The microseconds that a call's products take, and that it loses beside an exact plan.
         self.work = self.loss = 0.0
         #: The convolutions that run by Winograd's method.
@@ -79,7 +78,7 @@ class Binder(Supply):
     def fineness(self, family: Hashable, microseconds: float) -> int:
         """Count a call's work towards a family of tiles, and return the bits of their sizes."""
         spent = self._spent[family] = self._spent.get(family, 0.0) + self.uses * microseconds
-        return max(costs.bits_for(spent), self._least_bits)
+        return max(costs.bits_for(spent), COARSE_BITS if self.is_shared else 0)
 
     def exact(
         self, describe: Describe, options: Any, tensors: Sequence[Any], is_shared: bool = False

@@ -177,7 +177,8 @@ class Template:
         steps = [(pieces[kernel], slots) for kernel, slots in found.steps]
         arena_bytes = end + b.workspace_bytes + -b.workspace_bytes % ALIGNMENT
         uses = [(each, self._uses[at][0]) for at, each in pieces.items()]
-        schedule = Schedule(steps, uses, found.slots, (*offsets, end), arena_bytes, b.work)
+        places = found.slots, (*offsets, end), arena_bytes
+        schedule = Schedule(steps, uses, *places, b.work, b.is_shared)
         estimates = len(b.parts), b.work, b.loss, schedule.nbytes + b.held_bytes
         return Bound(schedule, found.wanted, b.patched, *estimates)
 
