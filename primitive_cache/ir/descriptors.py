@@ -139,6 +139,16 @@ class Linear(Descriptor):
     epilogue: Epilogue
     packed: bool = False
     precision: str | None = None
+    #: Those of `RoundedRows`, if that has made `src`.
+    widths: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class RoundedRows(Descriptor):
+    """Rows as the bytes that int8 layers multiply. It also writes each row's range to `widths`."""
+
+    src: Tensor
+    widths: Tensor
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import primitive_cache as pc
 from primitive_cache.backends.onednn.binding import library
+from primitive_cache.graph.planner import products
 from primitive_cache.torch import compare, optimize, stats, summary
 from support import python
 from support.torches import trained
@@ -106,6 +107,47 @@ def test_in_int8_a_sequence_gives_the_same_bits_in_any_batch_at_any_time(skips):
                 alone = fast(x[at : at + 1, :n].clone(), mask[at : at + 1, :n].clone())
                 assert torch.equal(alone[0], whole[at, :n])
     assert not stats(fast)["fallbacks"]
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_layers_that_skip_padding_stay_apart(precision, skips):
+    fast = optimize(model := Block().eval(), precision=precision, skip_padding=skips)
+    x, mask = torch.randn(2, 40, 128), torch.arange(40) < torch.tensor([[13], [40]])
+    with torch.inference_mode():
+        assert 1e-4 < (fast(x, mask) - model(x, mask))[mask].std() < BOUNDS[precision]
+    is_apart = skips or precision == "int8"
+    assert stats(fast)["unpadded_plans"] == is_apart
+    assert ("3 linear layers with one input" not in summary(fast)) == is_apart
+
+
+class Branches(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.between = nn.Linear(width, 130), nn.Linear(130, 130)
+        self.last = nn.Linear(width, 130)
+
+    def forward(self, x):
+        return self.between(self.first(x).relu()), self.last(x), self.first(x + 1)
+
+
+@pytest.mark.parametrize("width", [64, 75])
+def test_an_input_is_rounded_once_for_all_its_layers(width, monkeypatch):
+    model, described, shared = Branches(width).eval(), products._described_linear, set()
+
+    def noting(*arguments):
+        if (linear := described(*arguments)).widths:
+            shared.add(linear.weight.shape)
+        return linear
+
+    monkeypatch.setattr(products, "_described_linear", noting)
+    fast, layers = (optimize(model, precision="int8", fuse=fuse) for fuse in (True, False))
+    for rows in (9, 301, 1, 47, 47, 47, 1500):
+        x = torch.randn(2, rows, width)
+        with torch.inference_mode():
+            for ours, alone, exact in zip(fast(x), layers(x), model(x), strict=True):
+                assert torch.equal(ours, alone)
+                assert 1e-4 < (ours - exact).norm() / exact.norm() < BOUNDS["int8"]
+    assert shared == {(130, width)} and not stats(fast)["fallbacks"]
 
 
 class Maps(nn.Module):

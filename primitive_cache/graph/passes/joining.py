@@ -14,9 +14,13 @@ from primitive_cache.graph.ops import PRODUCTS
 from primitive_cache.graph.weights import Recipe
 
 
-def join_linear_layers(nodes: Sequence[Node], notes: Counter[str]) -> None:
+def join_linear_layers(nodes: Sequence[Node], notes: Counter[str], precision: str | None) -> None:
+    """In a lower precision, layers that skip padding stay apart.
+
+    Attention by sequences would copy each slice, which takes longer than joining saves there.
+    """
     for _, alike in itertools.groupby((n for n in nodes if n.op in PRODUCTS), _joinable_by):
-        if len(group := list(alike)) > 1:
+        if len(group := list(alike)) > 1 and not (precision and all(n.unneeded for n in group)):
             _join(group)
             notes[f"{len(group)} linear layers with one input"] += 1
 

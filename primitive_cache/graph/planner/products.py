@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from primitive_cache.backends.onednn import costs
+from primitive_cache.backends.onednn.binding import library
+from primitive_cache.backends.onednn.lowering import int8
 from primitive_cache.backends.onednn.schedule import Piece
 from primitive_cache.graph import ops
+from primitive_cache.graph.ir import Graph, Node, analysis
 from primitive_cache.graph.planner import binder, rows
 from primitive_cache.graph.planner.binder import Binder
 from primitive_cache.graph.planner.layouts import Value, result_of
@@ -20,23 +24,49 @@ from primitive_cache.ir.tensors import Tensor
 
 # The host's product takes up to half as long again as oneDNN's.
 _WORK_FOR_A_PRIMITIVE = 2 * costs.CREATION
-_IN_INT8 = 5  # The primitives of a linear layer.
+_ROUNDING = 4  # The primitives that round rows to int8.
 
 
 def _described_linear(
-    o: ops.Linear, dst: Tensor, src: Tensor, weight: Tensor, *addends: Tensor
+    o: ops.Linear, dst: Tensor, src: Tensor, weight: Tensor, *others: Tensor
 ) -> ds.Descriptor:
-    bias, residual = addends
-    return ds.Linear(dst, src, weight, ds.Epilogue(bias, residual, o.activation), True, o.precision)
+    bias, residual, widths = others
+    epilogue = ds.Epilogue(bias, residual, o.activation)
+    return ds.Linear(dst, src, weight, epilogue, True, o.precision, widths)
+
+
+def _described_rounding(_: None, dst: Tensor, src: Tensor, widths: Tensor) -> ds.Descriptor:
+    return ds.RoundedRows(dst, src, widths)
+
+
+@analysis
+def _int8_readers(graph: Graph) -> Counter[Node | None]:
+    layers = graph.with_op("linear") if "int8" in library.load().precisions else ()
+    return Counter(node.inputs[0] for node in layers if node.options.precision == "int8")
+
+
+def _rounded(a: Walk, src: Tensor) -> Any:
+    """Return the bytes and widths of a layer's input, which is rounded once for all its layers."""
+    if (key := (_rounded, a.node.inputs[0])) not in a.known:
+        rounded, widths = a.known[key] = tuple(map(a.like, int8.rounded_forms(src)))
+        operands = [src, widths, rounded]
+        rows.add(a, _described_rounding, None, operands, (0, 1), core=1, primitives=_ROUNDING)
+    return a.known[key]
 
 
 @plans("linear")
 def _linear(a: Walk, o: ops.Linear, *values: Value | None) -> Value:
     inputs: list[Any] = [value and a.dense(a.plain(value)) for value in values]
     dst = a.like(result_of("linear", LinearOptions(packed=True), *inputs))
-    moving, products = (0, 3) if inputs[3] else (0,), inputs[1].size // SPEEDS[o.precision]
+    widths, primitives = None, 1
+    if o.precision == "int8" and _int8_readers(a.graph)[a.node.inputs[0]] > 1:
+        inputs[0], widths = _rounded(a, inputs[0])
+    elif o.precision == "int8":
+        primitives += _ROUNDING
+    inputs.append(widths)
+    moving = [at for at in (0, 3, 4) if inputs[at]]
     o = o._replace(activation=o.activation and activation_of(o.activation))
-    costly = {"products": products, "primitives": _IN_INT8 if o.precision == "int8" else 1}
+    costly = {"products": inputs[1].size // SPEEDS[o.precision], "primitives": primitives}
     rows.add(a, _described_linear, o, [*inputs, dst], moving, core=1, **costly)
     return Value(dst)
 

@@ -8,6 +8,7 @@ from typing import Any
 from primitive_cache.backends import assembly
 from primitive_cache.backends.onednn.lowering import (
     convolution,
+    int8,
     matmul,
     normalization,
     pointwise,
@@ -34,6 +35,7 @@ _LOWERINGS: dict[type, Callable[[Program, Any], None]] = {
     descriptors.Attention: matmul.attention,
     descriptors.WeightGradient: convolution.weight_gradient,
     descriptors.Linear: precision.of_linear,
+    descriptors.RoundedRows: int8.rounded_rows,
     descriptors.Matmul: matmul.matmul,
     descriptors.RecurrentSteps: recurrence.steps,
     descriptors.Softmax: normalization.softmax,

@@ -29,7 +29,7 @@ from primitive_cache.backends.onednn.lowering.pointwise import eltwise
 from primitive_cache.backends.onednn.plan import Buffer
 from primitive_cache.backends.onednn.program import Kernel, Packed, Program, WeightLayout
 from primitive_cache.errors import UnsupportedError
-from primitive_cache.ir.descriptors import Epilogue, Linear
+from primitive_cache.ir.descriptors import Epilogue, Linear, RoundedRows
 from primitive_cache.ir.tensors import CONSTANTS, Dims, Tensor, channels_last, dense_strides
 
 _BLOCK = 16
@@ -45,6 +45,10 @@ _After = tuple[Alg, Tensor | Buffer] | tuple[Alg, float, float]
 
 def _matrix(shape: Dims, dtype: str = "float32") -> Tensor:
     return Tensor(shape, dense_strides(shape), dtype)
+
+
+def _as_rows(dense: Tensor) -> Tensor:
+    return dense.like((dense.size // dense.shape[-1], dense.shape[-1]))
 
 
 def _desc(p: Program, kind: str, *args: Any, after: list[_After]) -> PrimitiveDesc:
@@ -63,16 +67,22 @@ def _packed_hadamard(lib: Library) -> tuple[MemoryDesc, NDArray[np.uint8]]:
     return layout, WeightLayout(lib, _matrix(_HADAMARD.shape), layout).pack(_HADAMARD).array.copy()
 
 
-def _rounded(p: Program, src: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rotated rows as unsigned bytes, and their widths.
+def rounded_forms(src: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the forms of the bytes and the widths that these rows become."""
+    *rows, inputs = src.shape
+    return _matrix((*rows, inputs + -inputs % _BLOCK), "uint8"), _matrix((*rows, 1))
+
+
+def rounded_rows(p: Program, d: RoundedRows) -> None:
+    """Write the rotated rows as unsigned bytes, and their widths.
 
     The clamp turns NaN and infinity into the largest numbers. Such a row's width is infinite and
     its bytes stand for 0, so all its results are NaN.
     """
-    if spare := -src.shape[1] % _BLOCK:
-        p.pad(src, src := p.temporary(src.narrow(1, 0, src.shape[1] + spare)), 1, 0)
-    rotated, rounded = p.temporary(src), p.temporary(src._replace(dtype="uint8"))
-    highest, widths = (p.temporary(src.narrow(1, 0, 1)) for _ in range(2))
+    src, rounded, widths = map(_as_rows, (p.source(d.src), d.dst, d.widths))
+    if src.shape != rounded.shape:
+        p.pad(src, src := p.temporary(_matrix(rounded.shape)), 1, 0)
+    rotated, highest = p.temporary(src), p.temporary(widths)
 
     def add(step: str, arguments: dict[Any, Any], *args: Any, after: list[_After]) -> None:
         """Layers whose inputs have one width share these primitives."""
@@ -100,14 +110,14 @@ def _rounded(p: Program, src: Tensor) -> tuple[Tensor, Tensor]:
     scaling: list[_After] = [(Alg.eltwise_linear, _SPAN, _ZERO)]
     arguments = {Arg.SRC: rotated, Arg.SRC_1: widths, Arg.DST: rounded}
     add("rounding", arguments, "binary", Alg.binary_div, rotated, widths, rounded, after=scaling)
-    return rounded, widths
 
 
 def linear(p: Program, d: Linear) -> None:
-    outputs, inputs = d.weight.shape
-    rows = d.dst.size // outputs
-    dst = p.target(d.dst).like((rows, outputs))
-    src, widths = _rounded(p, p.source(d.src).like((rows, inputs)))
+    src, widths = d.src, d.widths
+    if widths is None:
+        src, widths = map(p.temporary, rounded_forms(d.src))
+        rounded_rows(p, RoundedRows(src, d.src, widths))
+    src, widths, dst = map(_as_rows, (src, widths, p.target(d.dst)))
     bias, residual, activation = d.epilogue
     epilogue = Epilogue(bias and p.source(bias), residual and p.source(residual), activation)
     try:
