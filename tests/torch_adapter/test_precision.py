@@ -14,6 +14,7 @@ from torch.nn import functional
 import primitive_cache as pc
 from primitive_cache.backends.onednn.binding import library
 from primitive_cache.graph.planner import products
+from primitive_cache.graph.planner.walk import Walk
 from primitive_cache.torch import compare, optimize, stats, summary
 from support import python
 from support.torches import trained
@@ -40,14 +41,14 @@ def perceptron():
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, width=128):
         super().__init__()
-        self.q, self.k, self.v, self.out = (nn.Linear(128, 128) for _ in range(4))
-        self.norm = nn.LayerNorm(128)
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.norm = nn.LayerNorm(width)
 
     def forward(self, x, mask):
         for _ in range(3):
-            heads = (f(x).unflatten(-1, (4, 32)).transpose(1, 2) for f in (self.q, self.k, self.v))
+            heads = (f(x).unflatten(-1, (4, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
             y = functional.scaled_dot_product_attention(*heads, mask[:, None, None])
             x = self.norm(x + self.out(y.transpose(1, 2).flatten(2)))
         return x
@@ -120,6 +121,14 @@ def test_layers_that_skip_padding_stay_apart(precision, skips):
     assert ("3 linear layers with one input" not in summary(fast)) == is_apart
 
 
+def test_layers_too_small_for_it_are_joined_as_in_float32(precision):
+    fast = optimize(model := Block(32).eval(), precision=precision, skip_padding=True)
+    x, mask = torch.randn(2, 40, 32), torch.arange(40) < torch.tensor([[13], [40]])
+    with torch.inference_mode():
+        torch.testing.assert_close(fast(x, mask)[mask], model(x, mask)[mask], rtol=0, atol=1e-4)
+    assert stats(fast)["unpadded_plans"] and "3 linear layers with one input" in summary(fast)
+
+
 class Branches(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -148,6 +157,16 @@ def test_an_input_is_rounded_once_for_all_its_layers(width, monkeypatch):
                 assert torch.equal(ours, alone)
                 assert 1e-4 < (ours - exact).norm() / exact.norm() < BOUNDS["int8"]
     assert shared == {(130, width)} and not stats(fast)["fallbacks"]
+
+
+def test_a_strided_input_is_copied_once_for_all_its_layers(monkeypatch):
+    copy, copied = Walk.copy, []
+    monkeypatch.setattr(Walk, "copy", lambda a, x, *rest: copied.append(x) or copy(a, x, *rest))
+    model, x = Branches(64).eval(), torch.randn(2, 64, 9).mT
+    with torch.inference_mode():
+        for ours, exact in zip(optimize(model, precision="int8")(x), model(x), strict=True):
+            assert 1e-4 < (ours - exact).norm() / exact.norm() < BOUNDS["int8"]
+    assert sum(tensor.slot == copied[0].slot for tensor in copied) == 1
 
 
 class Maps(nn.Module):

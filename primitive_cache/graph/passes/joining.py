@@ -12,17 +12,23 @@ import numpy as np
 from primitive_cache.graph.ir import Node
 from primitive_cache.graph.ops import PRODUCTS
 from primitive_cache.graph.weights import Recipe
+from primitive_cache.ir.precision import for_linear
 
 
 def join_linear_layers(nodes: Sequence[Node], notes: Counter[str], precision: str | None) -> None:
-    """In a lower precision, layers that skip padding stay apart.
+    for _, alike in itertools.groupby((n for n in nodes if n.op in PRODUCTS), _joinable_by):
+        if len(group := list(alike)) > 1 and not _stay_apart(group, precision):
+            _join(group)
+            notes[f"{len(group)} linear layers with one input"] += 1
+
+
+def _stay_apart(group: list[Node], precision: str | None) -> bool:
+    """Layers that skip padding do so in a lower precision.
 
     Attention by sequences would copy each slice, which takes longer than joining saves there.
     """
-    for _, alike in itertools.groupby((n for n in nodes if n.op in PRODUCTS), _joinable_by):
-        if len(group := list(alike)) > 1 and not (precision and all(n.unneeded for n in group)):
-            _join(group)
-            notes[f"{len(group)} linear layers with one input"] += 1
+    is_lowered = any(for_linear(precision, node.inputs[1].shape) for node in group)
+    return is_lowered and all(node.unneeded for node in group)
 
 
 def _joinable_by(node: Node) -> object:

@@ -45,25 +45,27 @@ def _int8_readers(graph: Graph) -> Counter[Node | None]:
     return Counter(node.inputs[0] for node in layers if node.options.precision == "int8")
 
 
-def _rounded(a: Walk, src: Tensor) -> Any:
-    """Return the bytes and widths of a layer's input, which is rounded once for all its layers."""
+def _rounded(a: Walk, x: Value) -> Any:
+    """Return a layer's dense input, its bytes and their widths. All its layers share those."""
     if (key := (_rounded, a.node.inputs[0])) not in a.known:
-        rounded, widths = a.known[key] = tuple(map(a.like, int8.rounded_forms(src)))
+        src = a.dense(a.plain(x))
+        rounded, widths = map(a.like, int8.rounded_forms(src))
         operands = [src, widths, rounded]
         rows.add(a, _described_rounding, None, operands, (0, 1), core=1, primitives=_ROUNDING)
+        a.known[key] = src, rounded, widths
     return a.known[key]
 
 
 @plans("linear")
-def _linear(a: Walk, o: ops.Linear, *values: Value | None) -> Value:
-    inputs: list[Any] = [value and a.dense(a.plain(value)) for value in values]
-    dst = a.like(result_of("linear", LinearOptions(packed=True), *inputs))
-    widths, primitives = None, 1
+def _linear(a: Walk, o: ops.Linear, x: Value, *values: Value | None) -> Value:
+    others: list[Any] = [value and a.dense(a.plain(value)) for value in values]
     if o.precision == "int8" and _int8_readers(a.graph)[a.node.inputs[0]] > 1:
-        inputs[0], widths = _rounded(a, inputs[0])
-    elif o.precision == "int8":
-        primitives += _ROUNDING
-    inputs.append(widths)
+        (src, read, widths), primitives = _rounded(a, x), 1
+    else:
+        src = read = a.dense(a.plain(x))
+        widths, primitives = None, 1 + _ROUNDING * (o.precision == "int8")
+    dst = a.like(result_of("linear", LinearOptions(packed=True), src, *others))
+    inputs = [read, *others, widths]
     moving = [at for at in (0, 3, 4) if inputs[at]]
     o = o._replace(activation=o.activation and activation_of(o.activation))
     costly = {"products": inputs[1].size // SPEEDS[o.precision], "primitives": primitives}
