@@ -118,6 +118,16 @@ def test_a_new_length_creates_nothing(kind):
     assert pc.stats().shared_misses == made > 0 and pc.stats().misses == 55
 
 
+def test_a_few_wide_rows_run_on_the_gemm_beside_other_batches():
+    layer = pc.LSTM(weights := weights_for(pc.LSTM, 260, 256))
+    for batch in (1, 2, 4, 3, 1, 2):
+        x, states = normal(21, batch, 260), np.zeros((2, 1, batch, 256))
+        assert_close(layer(x)[0], expected(pc.LSTM, weights, x, states)[0])
+    links = [part.value for part in current().parts.by_key.values() if hasattr(part.value, "most")]
+    assert len(links) == 4
+    assert all("brg" not in links[at].plans[16].implementation for at in (1, 3))
+
+
 @both_kinds
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1e30])
 def test_nan_and_infinity_spread_as_in_the_formula(kind, value):

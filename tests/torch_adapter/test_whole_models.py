@@ -256,6 +256,13 @@ def test_recurrent_layers_create_nothing_for_a_new_length(kind, options, has_sta
     assert_one_plan(model, shapes[:1], fast)
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_wide_lstm_gets_the_weights_that_each_batch_wants(freeze):
+    model = Recurring(nn.LSTM(256, 256), False).eval()
+    fast = optimize(model, freeze=freeze)
+    assert_one_plan(model, [(9, batch, 256) for batch in (4, 2, 5, 3, 2)], fast)
+
+
 @pytest.mark.parametrize("layer", [nn.LSTM(5, 12, proj_size=4), nn.RNN(5, 12, 2, "relu")])
 def test_the_forward_around_other_recurrent_layers_is_captured(layer):
     fast = assert_one_plan(Recurring(layer, True).eval(), [(n, 3, 5) for n in (7, 9, 20)])

@@ -20,6 +20,8 @@ from primitive_cache.ir.tensors import OUTPUT, Dims, Tensor, dense_strides
 
 _BIASES = 4  # A GRU has two for its last gate.
 _GAP = 16  # Between rows of weights, which otherwise fall on the same sets of the CPU's caches.
+_FEW_ROWS = 2, 3
+_WIDE_STATE = 256  # A narrower layer's weights stay in a core's cache.
 
 
 def _dense(shape: Dims) -> Tensor:
@@ -40,8 +42,10 @@ def steps(p: Program, d: RecurrentSteps) -> None:
         return PrimitiveDesc(p.lib, kind, *order, *layouts, *states, 0)
 
     desc = choose(list(map(p.any_layout, matrices)))
-    if not desc.implementation.startswith("brg"):  # A GEMM would pack them anew for each size.
-        pitch = gates * hidden + _GAP
+    # Unless it has one row, the blocked kernel reads the input's weights again at each step.
+    prefers_gemm = batch in _FEW_ROWS and inputs >= hidden >= _WIDE_STATE
+    if prefers_gemm or not desc.implementation.startswith("brg"):
+        pitch = gates * hidden + _GAP  # In its own layout, a GEMM packs them anew for each size.
         strides = [(*[t.shape[2] * pitch] * 2, pitch, hidden, 1) for t in matrices]
         desc = choose(
             [p.layout(t.view(t.shape, s)) for t, s in zip(matrices, strides, strict=True)]
