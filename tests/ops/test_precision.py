@@ -1,6 +1,7 @@
 """`Linear` in int8 and bfloat16, beside float64."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -16,6 +17,7 @@ from support import python
 
 # The root mean square of the error, over that of the result.
 BOUNDS = {"int8": 0.022, "bfloat16": 0.004}
+needs_int8 = pytest.mark.skipif("int8" not in library.load().precisions, reason="it needs AVX2")
 
 
 def draw(seed, *shapes):
@@ -53,6 +55,7 @@ def test_any_size_is_near_float64_and_runs_on_fast_kernels(precision, seed):
     assert "ref" not in names and not (is_fused and names.count("binary") > 1)
 
 
+@needs_int8
 def test_a_row_gives_the_same_bits_in_any_batch():
     weight, bias, x = draw(0, (256, 384), 256, (300, 384))
     x *= np.logspace(-20, 20, 300, dtype="f4")[:, None]
@@ -74,14 +77,36 @@ def test_a_row_gives_the_same_bits_in_any_batch():
     assert max(map(error, whole, exact)) < 1.5 * BOUNDS["int8"]
 
 
+@needs_int8
 def test_the_largest_products_do_not_saturate():
     """Without VNNI, two products are added in 16 bits. One value in a block fills its range."""
     x = np.zeros((2, 512), "f4")
-    x[:, ::16] = [[1], [-1]]
+    x[:, ::32] = [[1], [-1]]
     result = pc.Linear(np.tile(x, (64, 1)), precision="int8")(x)
-    np.testing.assert_allclose(result, np.tile([[32, -32], [-32, 32]], 64), rtol=1e-5)
+    np.testing.assert_allclose(result, np.tile([[16, -16], [-16, 16]], 64), rtol=1e-5)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 40])
+@pytest.mark.parametrize("sign", [1, -1])
+@needs_int8
+def test_no_two_weights_saturate_together(rows, sign):
+    """After the rotation, every input is the largest byte, and an output has any two weights."""
+    signs = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (4 if library.load().has_vnni else 5))
+    rotation = np.kron(np.eye(64 // len(signs)), signs) / len(signs) ** 0.5
+    first, second = np.eye(64)[np.array(np.triu_indices(64, 1))]
+    weight, x = sign * (first + second) @ rotation, np.ones((rows, 64)) @ rotation
+    result = pc.Linear(weight.astype("f4"), precision="int8")(x.astype("f4"))
+    np.testing.assert_allclose(result, 2 * sign, rtol=0.01)
+
+
+@needs_int8
+def test_weights_keep_more_than_seven_bits():
+    """These inputs are not rounded, since each rotates to a block of equal magnitudes."""
+    (weight,), x = draw(8, (256, 384)), np.eye(384, dtype="f4")
+    assert error(pc.Linear(weight, precision="int8")(x), weight.T) < 0.011  # Seven give 0.014.
+
+
+@needs_int8
 def test_a_few_large_inputs_do_not_drown_the_rest():
     weight, x = draw(1, (128, 384), (20, 384))
     x[:, 7], weight[:, 7] = 60, 0

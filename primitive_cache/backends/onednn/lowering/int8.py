@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from primitive_cache import forking
 from primitive_cache.backends.assembly import ALIGNMENT
+from primitive_cache.backends.onednn.binding import library
 from primitive_cache.backends.onednn.binding.constants import Alg, Arg, Prop
 from primitive_cache.backends.onednn.binding.library import Library
 from primitive_cache.backends.onednn.binding.memory_desc import MemoryDesc
@@ -32,8 +33,6 @@ from primitive_cache.errors import UnsupportedError
 from primitive_cache.ir.descriptors import Epilogue, Linear, RoundedRows
 from primitive_cache.ir.tensors import CONSTANTS, Dims, Tensor, channels_last, dense_strides
 
-_BLOCK = 16
-_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 4) / 4
 # A row's bytes are `_ZERO + _SPAN * value / width`, where its width is twice its largest magnitude.
 _ZERO, _SPAN = 128.0, 254.0
 _LARGEST, _TINY = float(np.finfo(np.float32).max), 1e-37
@@ -62,15 +61,23 @@ def _operands(after: list[_After]) -> dict[int, Any]:
 
 
 @functools.cache
+def _hadamard(lib: Library) -> NDArray[np.float32]:
+    """Without VNNI the weights are coarser, and a wider block makes up for that."""
+    signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (4 if lib.has_vnni else 5))
+    return np.asarray(signs / len(signs) ** 0.5, np.float32)
+
+
+@functools.cache
 def _packed_hadamard(lib: Library) -> tuple[MemoryDesc, NDArray[np.uint8]]:
-    layout = usual_layout(lib, _HADAMARD.shape, "float32")
-    return layout, WeightLayout(lib, _matrix(_HADAMARD.shape), layout).pack(_HADAMARD).array.copy()
+    layout = usual_layout(lib, (matrix := _hadamard(lib)).shape, "float32")
+    return layout, WeightLayout(lib, _matrix(matrix.shape), layout).pack(matrix).array.copy()
 
 
 def rounded_forms(src: Tensor) -> tuple[Tensor, Tensor]:
     """Return the forms of the bytes and the widths that these rows become."""
     *rows, inputs = src.shape
-    return _matrix((*rows, inputs + -inputs % _BLOCK), "uint8"), _matrix((*rows, 1))
+    block = len(_hadamard(library.load()))
+    return _matrix((*rows, inputs + -inputs % block), "uint8"), _matrix((*rows, 1))
 
 
 def rounded_rows(p: Program, d: RoundedRows) -> None:
@@ -89,7 +96,8 @@ def rounded_rows(p: Program, d: RoundedRows) -> None:
         kernel = p.supply.part((step, src.shape), lambda: Kernel(_desc(p, *args, after=after)))
         p.add_shared(kernel, arguments | _operands(after))
 
-    left, result = (t.like((t.size // _BLOCK, _BLOCK)) for t in (src, rotated))
+    block = len(_hadamard(p.lib))
+    left, result = (t.like((t.size // block, block)) for t in (src, rotated))
     # A matmul's GEMM would add up its last rows in another order.
     layout, matrix = _packed_hadamard(p.lib)
     right = Buffer(layout, CONSTANTS, p.constant(matrix, "uint8").offset)
@@ -209,18 +217,27 @@ class _Rounded(WeightLayout):
         layout = MemoryDesc.strided(self._lib, _matrix(shape))
         return Buffer(layout, weight.slot, self._starts[position])
 
+    def _units(self, rotated: NDArray[Any]) -> Any:
+        """Return what one step of each output's bytes stands for.
+
+        Without VNNI, the products of two neighbours are added in 16 bits. So the sum of their
+        weights must fit a byte too, once both are rounded.
+        """
+        units = np.abs(rotated).max(1) / 127
+        if not self._lib.has_vnni:
+            units = np.maximum(units, np.abs(rotated[:, ::2] + rotated[:, 1::2]).max(1) / 126)
+        return np.maximum(units, _TINY)
+
     def pack(self, weight: NDArray[Any]) -> Packed:
         outputs, inputs = weight.shape
         rounded = np.empty((outputs, self.weight.size // outputs), np.int8)
         scales, step = np.empty(outputs, np.float32), max(_ROUNDED_AT_ONCE // inputs, 1)
-        most = (
-            127 if self._lib.has_vnni else 63
-        )  # Without VNNI, pairs of products must fit 16 bits.
+        block = len(rotation := _hadamard(self._lib))
         for start in range(0, outputs, step):
-            part = np.pad(weight[start : start + step], ((0, 0), (0, -inputs % _BLOCK)))
+            part = np.pad(weight[start : start + step], ((0, 0), (0, -inputs % block)))
             with np.errstate(all="ignore"), forking.native_code():  # BLAS has locks of its own.
-                part = (part.reshape(-1, _BLOCK) @ _HADAMARD).reshape(part.shape)
-                units = np.maximum(np.abs(part).max(1) / most, _TINY)
+                part = (part.reshape(-1, block) @ rotation).reshape(part.shape)
+                units = self._units(part)
                 part = np.rint(part / units[:, None])
             part[~np.isfinite(units)] = 0
             rounded[start : start + step], scales[start : start + step] = part, units / _SPAN
