@@ -83,6 +83,9 @@ Shared = TypeVar("Shared", bound=_Sized)
 class Supply:
     """Where a plan gets the parts that it shares with others. This one keeps nothing."""
 
+    #: The count of the parts that it has created and kept.
+    created = 0
+
     def part(self, key: Hashable, create: Callable[[], Shared]) -> Shared:
         """Return the part for `key`. Its bytes are not those of the plan that uses it."""
         return create()

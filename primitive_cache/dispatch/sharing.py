@@ -36,6 +36,7 @@ class CacheSupply(Supply):
         part = self._kept.by_key.get(key) or self._used.get(key)
         if part is None:
             part = self._created(key, create)
+            self.created += 1
         part = self._used.setdefault(key, part)
         if part.needs:
             self._used.update(part.needs)

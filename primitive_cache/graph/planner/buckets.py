@@ -23,16 +23,17 @@ class Bucket(NamedTuple):
 class Buckets:
     """Those of one template. Threads need no lock for it, since at worst they create one early."""
 
-    def __init__(self, price: float) -> None:
-        """`price` is the microseconds that creating a bucket takes."""
-        self._price = price
+    def __init__(self) -> None:
+        #: The microseconds that creating one takes. That falls as they come to share primitives.
+        self._price = 0.0
         #: Each with its schedule, which goes when the cache drops it, and a call's microseconds.
         self._made: dict[Bucket, tuple[weakref.ref[Any], float]] = {}
         #: What the requests of each bucket have lost in larger ones.
         self._debts: dict[Bucket, float] = {}
 
-    def add(self, bucket: Bucket, schedule: Any, work: float) -> None:
+    def add(self, bucket: Bucket, schedule: Any, work: float, price: float) -> None:
         if not self._has(bucket):
+            self._price = (price + (self._price or price)) / 2
             self._made = dict(self._alive()) | {bucket: (weakref.ref(schedule), work)}
             self._debts.pop(bucket, None)
 

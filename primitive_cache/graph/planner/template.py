@@ -119,7 +119,7 @@ class Template:
         ends = tuple(a.inputs), tuple(a.outputs)
         numbers = maps, shared, true, bucket, a.rounding, actions, *ends
         self._compute = trace.compiled(numbers) if trace else lambda *given: numbers
-        self._buckets = Buckets(sum(a.filters.values()))
+        self._buckets = Buckets()
         #: The pieces of each kernel that runs as an action.
         self._acts = {at: [partial(_act, n)] for n, at in enumerate((*acts, *self._own))}
         self._steps, self._weights = a.steps, a.weights
@@ -145,9 +145,11 @@ class Template:
         actions += tuple([(run_pieces, each) for each in pieces.values()])
         nbytes = _ACTION_BYTES * len(actions) + own.held_bytes
         if is_shared:
+            created = supply.created
             bound = supply.part((self._name, bucket, _names(packings), b.workspace_bytes), bind)
             if maps:
-                self._buckets.add(maps, bound.schedule, bound.work)
+                price = costs.CREATION * (supply.created - created)
+                self._buckets.add(maps, bound.schedule, bound.work, price)
         else:
             nbytes += (bound := bind()).nbytes
         loss = own.loss + bound.loss + bound.work * (1 - true / rounded)
