@@ -1,6 +1,9 @@
 """One walk of a graph serves all its sizes. Results are beside float64 NumPy."""
 
+import gc
+import itertools
 import random
+from ctypes import c_void_p
 
 import numpy as np
 import pytest
@@ -63,7 +66,7 @@ def test_maps_of_several_resolutions_share_a_few_schedules(walks):
 
 
 def test_a_new_size_borrows_a_larger_bucket_until_its_own_has_earned_primitives():
-    x, filters = Node("input"), [weight(32, 3, 3, 3), weight(32, 32, 5, 5)]
+    x, filters = Node("input"), [weight(16, 3, 3, 3), weight(16, 16, 5, 5)]
     run = Runner(x, output(convolution(convolution(x, filters[0], 1, 1), filters[1], 1, 2), 4))
     a, b = (array_of(filter).astype(float) for filter in filters)
 
@@ -81,6 +84,41 @@ def test_a_new_size_borrows_a_larger_bucket_until_its_own_has_earned_primitives(
     assert schedule_for(40, 99) is not large
     later = [schedule_for(h, w, is_checked=False) for h in (51, 52) for w in range(51, 56)]
     assert later[0] is large and later[-1] is later[-2] is not large
+
+
+def test_fewer_sizes_borrow_a_bucket_where_the_latest_ones_found_their_primitives():
+    def count_borrowers(ending):
+        maps = x = Node("input")
+        for shape in (16, 3, 3, 3), (16, 16, 5, 5):
+            maps = convolution(maps, weight(*shape), 1, shape[-1] // 2)
+        run = Runner(x, output(Node("binary", [maps, maps], (ending,)), 4))
+        for sides in (70, 67), (69, 75), (78, 77), (77, 79):
+            run(normal(1, 3, *sides))
+        large, schedules = plans()[-1].bound.schedule, []
+        for sides in itertools.product(range(57, 61), repeat=2):
+            run(normal(1, 3, *sides))
+            schedules.append(plans()[-1].bound.schedule)
+        return schedules.count(large)
+
+    assert 0 < count_borrowers("add") - count_borrowers("mul") < 16
+
+
+def test_a_bound_schedule_leaves_few_objects_for_the_garbage_collector():
+    rows = x = Node("input")
+    for _ in range(steps := 400):
+        rows = Node("linear", [rows, weight(16, 16), None, None])
+    run = Runner(x, output(rows, 2))
+
+    def objects_after(count):
+        for _ in range(8):
+            run(normal(count, 16))
+        gc.collect(), gc.collect()  # Each pass lets go of one more level of tuples.
+        return len(gc.get_objects())
+
+    *_, before, after = map(objects_after, (1, 2, 3, 4, 5))
+    assert plans()[-1].bound.schedule._frames
+    # In newer Pythons, a call's handle is tracked, and so is the tuple that holds it.
+    assert after - before < steps * (0.5 + 2 * gc.is_tracked(c_void_p.from_param(1)))
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])

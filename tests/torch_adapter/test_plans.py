@@ -109,8 +109,9 @@ def test_new_lengths_share_primitives():
 
 
 def tile_rows():
-    steps = plans()[-1].bound.schedule.steps
-    return [[p.plan.dst.shape[0] for p in pieces if isinstance(p, Run)] for pieces, _ in steps]
+    schedule = plans()[-1].bound.schedule
+    steps = [schedule.pieces[kernel] for kernel, _ in schedule.steps]
+    return [[p.plan.dst.shape[0] for p in pieces if isinstance(p, Run)] for pieces in steps]
 
 
 @pytest.mark.parametrize(("width", "is_fine"), [(16, False), (768, True)])

@@ -6,6 +6,8 @@ from primitive_cache.ir.tiles import COARSE_BITS
 
 #: Creating a primitive, on average and by kind.
 CREATION, LIGHT_CREATION, CONVOLUTION = 400, 120, 1200
+#: Finding one for a schedule, and making the memory objects of its steps.
+BINDING = 100
 #: Running one, apart from its work.
 STEP = 5
 #: Reading a layer's weights once more takes as long as this many rows.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_void_p
 from functools import partial
-from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -53,8 +53,8 @@ class Run(NamedTuple):
 #: It may return new addresses for the first of those slots.
 Action = Callable[[Sequence[int], Any], Sequence[int] | None]
 Piece = Run | Action
-#: The pieces of each step, and its slots.
-Steps = Sequence[tuple[Sequence[Piece], Sequence[int]]]
+#: The number of each step's kernel, and its slots.
+Steps = Sequence[tuple[int, Sequence[int]]]
 
 
 class Slots(NamedTuple):
@@ -103,32 +103,34 @@ class Frame:
         for slot, at in zip(slots, addresses, strict=True):
             self.addresses[slot] = at
 
-    def run(self, steps: Steps) -> None:
-        address_of = self.addresses.__getitem__
-        for pieces, slots in steps:
-            if moved := run_pieces(pieces, [*map(address_of, slots)], self.context):
+    def run(self, schedule: Schedule) -> None:
+        address_of, pieces = self.addresses.__getitem__, schedule.pieces
+        for kernel, slots in schedule.steps:
+            if moved := run_pieces(pieces[kernel], [*map(address_of, slots)], self.context):
                 self.point(slots[: len(moved)], moved)
 
 
 class _BoundFrame(Frame):
     """Has memory objects of its own for all steps, so a call binds only what has moved.
 
-    It holds them as numbers, since thousands of Python objects would bring on a full collection.
+    It holds them as tuples of numbers, which the garbage collector does not track. Thousands of
+    other objects would bring on a full collection.
     """
 
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule)
         self._lib = lib = library.load()
-        self.memories: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        weakref.finalize(self, _destroy, lib, self.memories).atexit = False
-        self.calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._handles: list[int] = []
+        weakref.finalize(self, _destroy, lib, self._handles).atexit = False
+        self._functions: list[Callable[..., Any]] = []
+        self._arguments: list[tuple[Any, ...]] = []
         self._team = self._threads = lib.team_size()
         self._set_threads = lib.openmp.set_threads if lib.openmp and lib.openmp.may_toggle else None
         self._scratch = schedule.slots.total
         known: dict[tuple[object, int, int], int] = {}
         self._stream = lib.new("stream", "stream_create", lib.engine, Setting.stream_default_flags)
         self._passed_stream = passed(self._stream)
-        pieces = [(piece, slots) for each, slots in schedule.steps for piece in each]
+        pieces = [(piece, slots) for at, slots in schedule.steps for piece in schedule.pieces[at]]
         checks = [piece.plan.check for piece, _ in pieces if isinstance(piece, Run)]
         flat = [c for c in checks if isinstance(c, FlatRows)]
         counts = [c.rows for c in flat]
@@ -145,18 +147,25 @@ class _BoundFrame(Frame):
         if flat:
             self._append(_BoundFrame._refuse_flat_rows)
         self._use_threads(self._team)
+        in_slots: list[list[tuple[int, int]]] = [[] for _ in self.addresses]
+        for (_, slot, offset), memory in known.items():
+            in_slots[slot].append((memory, offset))
+        #: By slot, each memory object with its offset.
+        self._memories = list(map(tuple, in_slots))
 
     def _append(
         self, function: Callable[..., Any], *arguments: Any, is_light: bool = False
     ) -> None:
         self._use_threads(1 if is_light else self._team)
-        self.calls.append((function, arguments))
+        self._functions.append(function)
+        self._arguments.append(arguments)
 
     def _use_threads(self, count: int) -> None:
         """Waking another thread takes longer than a light step."""
         if count != self._threads and self._set_threads:
             self._threads = count
-            self.calls.append((self._set_threads, (count,)))
+            self._functions.append(self._set_threads)
+            self._arguments.append((count,))
 
     def _add(self, run: Run, known: dict[tuple[object, int, int], int]) -> None:
         """The places of `run` name the schedule's own slots."""
@@ -196,14 +205,14 @@ class _BoundFrame(Frame):
         at = c_void_p(offset) if slot > self._scratch else None
         if status := quick.dnnl_memory_create(byref(pointer), layout, self._lib.engine, at):
             check(status, "memory_create")
-        self.memories[slot].append((memory := cast(int, pointer.value), offset))
+        self._handles.append(memory := cast(int, pointer.value))
         return memory
 
     def point(self, slots: Sequence[int], addresses: Sequence[int]) -> None:
         bind, bound, memories = (
             self._lib.quick.dnnl_memory_set_data_handle,
             self.addresses,
-            self.memories,
+            self._memories,
         )
         for slot, at in zip(slots, addresses, strict=True):
             if bound[slot] != at:
@@ -211,9 +220,9 @@ class _BoundFrame(Frame):
                 for memory, offset in memories[slot]:
                     bind(memory, at + offset)
 
-    def run(self, steps: Steps) -> None:
+    def run(self, schedule: Schedule) -> None:
         try:
-            for function, arguments in self.calls:
+            for function, arguments in zip(self._functions, self._arguments, strict=True):
                 if not arguments:
                     function(self)
                 elif status := function(*arguments):
@@ -233,8 +242,8 @@ class _BoundFrame(Frame):
             raise RefusalError(FLAT)
 
 
-def _destroy(lib: library.Library, memories: dict[int, list[tuple[int, int]]]) -> None:
-    for memory, _ in chain.from_iterable(memories.values()):
+def _destroy(lib: library.Library, memories: list[int]) -> None:
+    for memory in memories:
         lib.quick.dnnl_memory_destroy(c_void_p(memory))
 
 
@@ -264,25 +273,25 @@ class Schedule:
     def __init__(
         self,
         steps: Steps,
-        kernels: Sequence[tuple[Sequence[Piece], int]],
+        pieces: Mapping[int, Sequence[Piece]],
         slots: Slots,
         offsets: Sequence[int],
         arena_bytes: int,
         work: float,
         is_shared: bool,
     ) -> None:
-        """`kernels` has the distinct pieces of the steps, each with the number of its steps.
+        """`pieces` has those of each kernel.
 
         `offsets` are those of the slots in the arena. `work` estimates a call's microseconds.
         A schedule that `is_shared` by many shapes will run again, so its first call binds it.
         """
-        self.steps, self.slots = steps, slots
+        self.steps, self.pieces, self.slots = steps, pieces, slots
         self._pool = shared_pool()
         self._offsets = *offsets, arena_bytes
         scratch = count = primitives = 0
-        for pieces, uses in kernels:
-            count += uses * len(pieces)
-            for piece in pieces:
+        for kernel, uses in Counter(map(itemgetter(0), steps)).items():
+            count += uses * len(pieces[kernel])
+            for piece in pieces[kernel]:
                 if type(piece) is Run:
                     scratch = max(scratch, piece.plan.scratch_bytes)
                     primitives += uses * len(piece.plan.steps)
@@ -322,7 +331,7 @@ class Schedule:
             frame.point(self.slots.weights, weights)
         frame.point(self.slots.given, given)
         frame.context = context
-        frame.run(self.steps)
+        frame.run(self)
         frame.context = None
         if type(frame) is _BoundFrame:
             self._frames.append(frame)  # An exception has dropped it.

@@ -101,7 +101,7 @@ class Binder(Supply):
                 places[at] = places[at][0], places[at][1] + shift
         if plan.packing:
             places[WEIGHT_SLOT] = self.packed(tensors[WEIGHT_SLOT], plan.packing), 0
-        return Run(plan, places)
+        return Run(plan, tuple(places))
 
     def packed(self, weight: Tensor, packing: Packing) -> int:
         """Return where among a step's addresses that of a packed weight will be."""

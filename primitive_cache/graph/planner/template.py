@@ -145,10 +145,9 @@ class Template:
         actions += tuple([(run_pieces, each) for each in pieces.values()])
         nbytes = _ACTION_BYTES * len(actions) + own.held_bytes
         if is_shared:
-            created = supply.created
             bound = supply.part((self._name, bucket, _names(packings), b.workspace_bytes), bind)
             if maps:
-                price = costs.CREATION * (supply.created - created)
+                price = costs.CREATION * supply.created + costs.BINDING * bound.parts
                 self._buckets.add(maps, bound.schedule, bound.work, price)
         else:
             nbytes += (bound := bind()).nbytes
@@ -176,11 +175,9 @@ class Template:
             if len(self._arrangements) >= _MOST_ARRANGEMENTS:
                 self._arrangements = {}
             found = self._arrangements[names] = self._arranged(packings)
-        steps = [(pieces[kernel], slots) for kernel, slots in found.steps]
         arena_bytes = end + b.workspace_bytes + -b.workspace_bytes % ALIGNMENT
-        uses = [(each, self._uses[at][0]) for at, each in pieces.items()]
         places = found.slots, (*offsets, end), arena_bytes
-        schedule = Schedule(steps, uses, *places, b.work, b.is_shared)
+        schedule = Schedule(found.steps, pieces, *places, b.work, b.is_shared)
         estimates = len(b.parts), b.work, b.loss, schedule.nbytes + b.held_bytes
         return Bound(schedule, found.wanted, b.patched, *estimates)
 
